@@ -1,0 +1,1 @@
+"""Ray Serve deployments. Ray is here; the logic is in the library."""

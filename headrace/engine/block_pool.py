@@ -1,0 +1,75 @@
+"""Who holds which KV block, and which blocks can be found again by their hash."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        self._blank = list(reversed(range(num_blocks)))  # a stack, so untouched memory is used last
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recent first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # stored or evicted, since take_changes()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def match(self, hashes: list[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def can_allocate(self, count: int, shared: list[int]) -> bool:
+        """Whether `count` blocks are still free once `shared` are held."""
+        return count + sum(block in self._evictable for block in shared) <= self.num_free
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] += 1
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            block_hash = self._hash_of.pop(block)
+            del self._block_of[block_hash]
+            self._note(block_hash, stored=False)
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Makes a full, computed block findable, unless its twin already is."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._note(block_hash, stored=True)
+
+    def release(self, blocks: list[int]) -> None:
+        # Tail first: a block is useless once its parent has been evicted.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            assert self._holders[block] >= 0
+            if self._holders[block] == 0:
+                if block in self._hash_of:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _note(self, block_hash: bytes, stored: bool) -> None:
+        # Opposite changes cancel, which bounds the notes even if nobody takes them.
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = stored

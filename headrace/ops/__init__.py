@@ -1,0 +1,1 @@
+"""The fused decoder's operations, and the back ends that implement them."""

@@ -1,0 +1,1 @@
+"""The `cpu` back end: C++ kernels behind a plain C interface."""

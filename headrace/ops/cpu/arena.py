@@ -1,0 +1,36 @@
+"""Memory for weights, caches and activations: zeroed, on huge pages, and touched only when used."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+import torch
+
+_CHUNK_BYTES = 256 << 20
+
+
+class Arena:
+    """Hands out addresses that stay valid for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._chunks: list[mmap.mmap] = []
+        self._used = 0
+
+    def allocate(self, size: int) -> int:
+        chunk, offset = self._reserve(size)
+        return ctypes.addressof(ctypes.c_char.from_buffer(chunk, offset))
+
+    def floats(self, *shape: int) -> torch.Tensor:
+        count = torch.Size(shape).numel()
+        chunk, offset = self._reserve(4 * count)
+        return torch.frombuffer(chunk, dtype=torch.float32, count=count, offset=offset).view(shape)
+
+    def _reserve(self, size: int) -> tuple[mmap.mmap, int]:
+        size = -(-size // 64) * 64
+        if not self._chunks or self._used + size > len(self._chunks[-1]):
+            self._chunks.append(mmap.mmap(-1, max(size, _CHUNK_BYTES), mmap.MAP_PRIVATE))
+            self._used = 0
+            with suppress(AttributeError, OSError):  # only advice, and only Linux takes it
+                self._chunks[-1].madvise(mmap.MADV_HUGEPAGE)
+        self._used += size
+        return self._chunks[-1], self._used - size

@@ -1,0 +1,116 @@
+"""Packs weights for the C++ kernels and runs recorded passes on them."""
+
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headrace.ops.batch import Batch
+from headrace.ops.cpu import native
+from headrace.ops.cpu.arena import Arena
+from headrace.ops.cpu.recorder import Packed, Recorder, padded
+from headrace.ops.interface import Forward, Geometry, Ops
+from headrace.ops.memory import default_host_cache_bytes
+from headrace.ops.sampling import Draw
+
+_PACK_ROWS = 1024  # widened to float32 at a time, so that loading needs little spare memory
+
+
+def _address(values: "array[int]") -> int:
+    return values.buffer_info()[0]
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, geometry: Geometry, variant: str, dtype: str, num_threads: int, max_rows: int) -> None:
+        self._library = native.open_library(native.runnable_variants()[variant])
+        self.variant = variant
+        self.dtype = native.FORMATS[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
+        self._geometry, self._max_rows = geometry, max_rows
+        self._arena = Arena()
+        model = native.Model(
+            format=native.FORMATS.index(self.dtype),
+            hidden_size=geometry.hidden_size,
+            num_heads=geometry.num_heads,
+            num_kv_heads=geometry.num_kv_heads,
+            head_size=geometry.head_size,
+            norm_epsilon=geometry.norm_epsilon,
+            attention_scale=geometry.attention_scale,
+            rotary=geometry.rotary.data_ptr(),
+        )
+        self._step = self._library.headrace_open(model, num_threads)
+        # Not at exit: the engine's thread may still be inside a step then.
+        weakref.finalize(self, self._library.headrace_close, self._step).atexit = False
+        self.block_bytes: int = self._library.headrace_block_bytes(self._step)
+
+    def default_cache_bytes(self) -> int:
+        return default_host_cache_bytes()
+
+    def load_norm(self, weight: Tensor) -> Tensor:
+        vector = self._arena.floats(padded(len(weight)))
+        vector[: len(weight)] = weight
+        return vector
+
+    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Packed:
+        size = len(weight) // 2 if gated else len(weight)
+        if gated:
+            weight = self._interleave(weight)
+            bias = None if bias is None else self._interleave(bias[:, None])[:, 0]
+        outputs, inputs = padded(weight.shape[0]), padded(weight.shape[1])
+        matrix = native.Matrix(
+            data=self._arena.allocate(2 * outputs * inputs),
+            scales=self._arena.allocate(4 * outputs),
+            bias=None if bias is None else self.load_norm(bias).data_ptr(),
+            outputs=outputs,
+            inputs=inputs,
+        )
+        for first in range(0, len(weight), _PACK_ROWS):
+            rows = pad(weight[first : first + _PACK_ROWS].float(), (0, inputs - weight.shape[1])).contiguous()
+            self._library.headrace_pack(self._step, matrix, rows.data_ptr(), first, len(rows))
+        return Packed(matrix, size)
+
+    def _interleave(self, weight: Tensor) -> Tensor:
+        """Alternates a vector of gate rows with a vector of up rows, so one tile has both."""
+        halves = weight.unflatten(0, (2, -1))
+        halves = pad(halves, (0, 0, 0, padded(halves.shape[1]) - halves.shape[1]))
+        return halves.unflatten(1, (-1, self._library.headrace_lanes())).transpose(0, 1).flatten(0, 2)
+
+    def allocate_cache(self, num_blocks: int) -> int:
+        return self._arena.allocate(num_blocks * self.block_bytes)
+
+    def compile(self, forward: Callable[[Ops], Tensor]) -> Forward:
+        recorder = Recorder(self._geometry, self._arena, self._max_rows)
+        output = forward(recorder)
+        ops = (native.Op * len(recorder.ops))(*recorder.ops)
+
+        def run(batch: Batch) -> Tensor:
+            assert len(batch.token_ids) <= self._max_rows
+            embeddings = None if batch.embeddings is None else batch.embeddings.float().contiguous()
+            arguments = native.Batch(
+                _address(batch.token_ids),
+                None if embeddings is None else embeddings.data_ptr(),
+                _address(batch.segments),
+                _address(batch.blocks),
+                _address(batch.output_rows),
+                len(batch.segments) // 4,
+                len(batch.output_rows),
+            )
+            self._library.headrace_forward(self._step, ops, len(ops), arguments)
+            return output[: len(batch.output_rows)]
+
+        return run
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """`logits` must have a forward pass's padding."""
+        count, vocab_size = logits.shape
+        stride = logits.stride(0)
+        assert stride == padded(vocab_size) and count == len(draws)
+        token_ids = array("i", bytes(4 * count))
+        self._library.headrace_sample(
+            self._step, logits.data_ptr(), stride, vocab_size, (native.Draw * count)(*draws), count, _address(token_ids)
+        )
+        return token_ids.tolist()

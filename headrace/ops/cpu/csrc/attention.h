@@ -1,0 +1,229 @@
+// Paged causal attention, one kernel for prefill and decode.
+//
+// Every query folds the context in spans of kSpan positions, counted from position 0, in order.
+// Queries that read the same blocks in a span share a tile there: a prompt's rows, a KV head's
+// query heads, and sequences with a common prefix. Sharing changes no query's arithmetic.
+#pragma once
+
+#include <limits>
+#include <numeric>
+
+#include "cache.h"
+#include "tile.h"
+
+namespace headrace {
+
+constexpr int kSpan = 128, kSpanBlocks = kSpan / kBlockSize;
+
+// Cuts the rows into groups that start with the same block, as large as leaves every thread work.
+inline void plan_attention(Step& step) {
+  auto &order = step.attention_order, &groups = step.attention_groups;
+  const auto first_block = [&](int row) { return step.rows[row].blocks[0]; };
+  order.resize(step.num_rows());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return first_block(a) < first_block(b); });
+  const long wanted_groups = divide_up(step.pool.size() == 1 ? 1 : 3 * step.pool.size(), step.model.num_kv_heads);
+  const long most_rows = std::min(round_up(divide_up(step.num_rows(), wanted_groups), 2), 32L);
+  groups.assign(1, 0);
+  for (int i = 1; i < step.num_rows(); i++) {
+    if (i - groups.back() == most_rows || first_block(order[i]) != first_block(order[i - 1])) groups.push_back(i);
+  }
+  groups.push_back(step.num_rows());
+}
+
+// One group of rows against one KV head. Query q is head q % fan_ of the group's row q / fan_.
+template <class Format>
+class Attention {
+ public:
+  Attention(Step& step, const Op& op, int group, int kv_head, int thread)
+      : step_(step),
+        op_(op),
+        cache_(step.model, op.cache),
+        order_(step.attention_order.data() + step.attention_groups[group]),
+        num_rows_(step.attention_groups[group + 1] - step.attention_groups[group]),
+        kv_head_(kv_head),
+        fan_(step.model.num_heads / step.model.num_kv_heads) {
+    const long count = num_rows_ * fan_;
+    queries_ = step.scratch[thread].halves.reserve(count * cache_.size);
+    outputs_ = step.scratch[thread].floats.reserve(count * (cache_.size + sizeof(Query) / sizeof(float)));
+    states_ = reinterpret_cast<Query*>(outputs_ + count * cache_.size);
+  }
+
+  void run() {
+    const int size = step_.model.head_size;
+    int length = 0;
+    for (int q = 0; q < num_rows_ * fan_; q++) {
+      float* out = outputs_ + q * cache_.size;
+      const float scale = encode_head<Format>(head(op_.input, op_.input_stride, q), size, cache_.size, out,
+                                              queries_ + q * cache_.size);
+      std::fill_n(out, cache_.size, 0.0f);
+      states_[q] = {scale * step_.model.attention_scale * kLog2E, -kInfinity, 0.0f, row(q / fan_).position + 1};
+      length = std::max(length, states_[q].length);
+    }
+    for (int start = 0; start < length; start += kSpan) {
+      for (int first = 0, end; first < num_rows_; first = end) {
+        end = first + 1;
+        if (row(first).position < start) continue;
+        while (end < num_rows_ && share_span(row(first), row(end), start)) end++;
+        fold_span(row(end - 1), start, first * fan_, end * fan_);
+      }
+    }
+    for (int q = 0; q < num_rows_ * fan_; q++) {
+      float* out = head(op_.output, op_.output_stride, q);
+      const float inverse = 1.0f / states_[q].sum;
+      for (int i = 0; i < size; i++) out[i] = outputs_[q * cache_.size + i] * inverse;
+    }
+  }
+
+ private:
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+  struct Query {
+    float scale, peak, sum;  // scores are in units of log 2
+    int length;
+  };
+
+  // The output becomes output * old + (weights . values) * added.
+  struct Factors {
+    float old, added;
+  };
+
+  const Row& row(int i) const { return step_.rows[order_[i]]; }
+
+  float* head(float* rows, long stride, int q) const {
+    return rows + order_[q / fan_] * stride + (kv_head_ * fan_ + q % fan_) * step_.model.head_size;
+  }
+
+  static bool share_span(const Row& a, const Row& b, int start) {
+    if (a.blocks == b.blocks) return true;
+    if (std::min(a.position, b.position) < start + kSpan - 1) return false;
+    const int first = start / kBlockSize;
+    return std::equal(a.blocks + first, a.blocks + first + kSpanBlocks, b.blocks + first);
+  }
+
+  // `last` is the row that sees most of the span.
+  void fold_span(const Row& last, int start, int first_query, int end_query) {
+    // Tiles read whole vectors; past the last block they read it again, and the scores are masked.
+    for (int i = 0; i < kSpanBlocks; i++) {
+      blocks_[i] = cache_.keys(last.blocks[std::min(start / kBlockSize + i, last.position / kBlockSize)], kv_head_);
+    }
+    for (int q = first_query; q < end_query; q += Format::kTileRows) {
+      const int count = std::min(end_query - q, Format::kTileRows);
+      const int visible = std::min(states_[q + count - 1].length - start, kSpan);
+      const int num_blocks = divide_up(visible, kBlockSize);
+      with_rows<Format::kTileRows>(count, [&](auto R) {
+        constexpr int V = tile_vectors<Format>(R);
+        Factors factors[R];
+        score<R, V>(q, num_blocks, q == first_query);
+        for (int r = 0; r < R; r++) factors[r] = weigh(r, states_[q + r], states_[q + r].length - start, num_blocks);
+        mix<R, V>(q, num_blocks, factors);
+      });
+    }
+  }
+
+  template <int R, int V>
+  [[gnu::noinline, gnu::flatten]] void score(int q, int num_blocks, bool cold) {
+    const long size = cache_.size;
+    for (int token = 0; token < num_blocks * kBlockSize; token += V * kLanes) {
+      const char* columns[V];
+      unrolled<V>([&](int v) {
+        columns[v] = blocks_[(token + v * kLanes) / kBlockSize] + (token + v * kLanes) % kBlockSize * 4;
+      });
+      if (cold) prefetch(token / kBlockSize, divide_up(V * kLanes, kBlockSize), num_blocks);
+      Tile<Format, R, V> tile;
+      const uint16_t* queries = queries_ + q * size;
+      for (long pair = 0; pair < size / 2; pair += 2) {
+        unrolled<2>([&](int i) { tile.add(queries + 2 * (pair + i), size, columns, (pair + i) * kBlockSize * 4); });
+      }
+      unrolled<V>([&](int v) {
+        const Floats scales = Format::kScaled ? load<Floats>(columns[v] + cache_.scales_offset) : splat(1.0f);
+        unrolled<R>([&](int r) { store(scores_[r] + token + v * kLanes, tile.value(r, v) * scales); });
+      });
+    }
+  }
+
+  // Blocks lie anywhere, so the hardware cannot guess the next ones.
+  void prefetch(int first, int count, int num_blocks) const {
+    for (int block = first == 0 ? 0 : first + count; block < std::min(first + 2 * count, num_blocks); block++) {
+      for (long offset = 0; offset < cache_.head_bytes; offset += 64) fetch_line(blocks_[block] + offset);
+    }
+  }
+
+  // Turns row r's scores into weights. Masked positions add exact zeros, so it does not matter how
+  // many blocks the tile's other rows need.
+  Factors weigh(int r, Query& query, int visible, int num_blocks) {
+    float* scores = scores_[r];
+    const int count = num_blocks * kBlockSize;
+    for (int i = visible; i < count; i++) scores[i] = -kInfinity;
+    Floats peaks = splat(-kInfinity), sums{}, scaled_sums{};
+    for (int i = 0; i < count; i += kLanes) peaks = larger(load<Floats>(scores + i), peaks);
+    const float peak = std::max(query.peak, largest(peaks) * query.scale);
+    for (int i = 0; i < count; i += kLanes) {
+      Floats weights = power_of_two(multiply_add(load<Floats>(scores + i), splat(query.scale), splat(-peak)));
+      sums += weights;
+      if (Format::kScaled) {
+        weights *= load<Floats>(cache_.value_scales(blocks_[i / kBlockSize]) + i % kBlockSize);
+        scaled_sums += weights;
+        store(scores + i, weights);
+      } else {
+        store(weights_[r] + i, Format::narrow(weights));
+      }
+    }
+    Factors factors{power_of_two(splat(query.peak - peak))[0], 1.0f};
+    query.peak = peak;
+    query.sum = query.sum * factors.old + total(sums);
+    if (Format::kScaled) {
+      // Weights that add up to kPeak, times values of at most kPeak, stay inside int32.
+      factors.added = std::max(total(scaled_sums) / Int16::kPeak, 1e-30f);
+      const float inverse = 1.0f / factors.added;
+      for (int i = 0; i < count; i += kLanes) store(weights_[r] + i, Format::narrow(load<Floats>(scores + i) * inverse));
+    }
+    return factors;
+  }
+
+  template <int R, int V>
+  [[gnu::noinline, gnu::flatten]] void mix(int q, int num_blocks, const Factors* factors) {
+    const long size = cache_.size;
+    for (long column = 0; column < size; column += V * kLanes) {
+      Tile<Format, R, V> tile;
+      for (int block = 0; block < num_blocks; block++) {
+        const char* columns[V];
+        unrolled<V>([&](int v) {
+          columns[v] = blocks_[block] + cache_.values_offset + std::min(column + v * kLanes, size - kLanes) * 4;
+        });
+        const uint16_t* weights = weights_[0] + block * kBlockSize;
+#pragma GCC unroll 2
+        for (long pair = 0; pair < kBlockSize / 2; pair++) tile.add(weights + 2 * pair, kSpan, columns, pair * size * 4);
+      }
+      unrolled<V>([&](int v) {
+        if (column + v * kLanes >= size) return;
+        unrolled<R>([&](int r) {
+          float* out = outputs_ + (q + r) * size + column + v * kLanes;
+          store(out, multiply_add(load<Floats>(out), splat(factors[r].old), tile.value(r, v) * factors[r].added));
+        });
+      });
+    }
+  }
+
+  Step& step_;
+  const Op& op_;
+  const Cache<Format> cache_;
+  const int* const order_;
+  const int num_rows_, kv_head_, fan_;
+  uint16_t* queries_;  // [query][size]
+  float* outputs_;     // [query][size]
+  Query* states_;
+  char* blocks_[kSpanBlocks];
+  alignas(64) float scores_[Format::kTileRows][kSpan];
+  alignas(64) uint16_t weights_[Format::kTileRows][kSpan];
+};
+
+template <class Format>
+void attend(Step& step, const Op& op) {
+  const long num_groups = step.attention_groups.size() - 1;
+  step.pool.run(num_groups * step.model.num_kv_heads, [&](long task, int thread) {
+    Attention<Format>(step, op, task % num_groups, task / num_groups, thread).run();
+  });
+}
+
+}  // namespace headrace

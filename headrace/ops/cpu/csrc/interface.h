@@ -1,0 +1,58 @@
+// What Python passes in. native.py mirrors these structs field by field.
+#pragma once
+
+#include <cstdint>
+
+namespace headrace {
+
+constexpr int kBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in protocol/blocks.py
+constexpr int kPadding = 64;    // rows of activations are zero-padded to a multiple of this
+
+struct Matrix {
+  char* data;
+  float* scales;      // [outputs]
+  const float* bias;  // [outputs], or null
+  int32_t outputs, inputs;  // both padded
+};
+
+enum OpKind : int32_t { kEmbed, kLinear, kAddLinear, kGatedLinear, kRotate, kAttend, kKeepOutputs, kNormalize };
+
+// One operation of a recorded forward pass. Activations are float32 [rows, stride].
+struct Op {
+  int32_t kind;
+  int32_t input_stride, output_stride;
+  float* input;
+  float* output;
+  const float* norm;  // RMS norm weights applied to the input, or null
+  Matrix matrix;
+  char* cache;  // this layer's KV blocks
+};
+
+struct Model {
+  int32_t format;
+  int32_t hidden_size, num_heads, num_kv_heads, head_size;
+  float norm_epsilon, attention_scale;
+  const float* rotary;  // [position][cos, sin][head_size / 2]
+};
+
+// A run of consecutive tokens of one sequence; see Batch in ops/batch.py.
+struct Segment {
+  int32_t start, count, first_unwritten, table_offset;
+};
+
+struct Batch {
+  const int32_t* token_ids;  // id -1 - i stands for row i of `embeddings`
+  const float* embeddings;
+  const Segment* segments;
+  const int32_t* blocks;
+  const int32_t* output_rows;
+  int32_t num_segments, num_outputs;
+};
+
+struct Draw {
+  uint64_t key;
+  float temperature, top_p, min_p;
+  int32_t top_k;
+};
+
+}  // namespace headrace

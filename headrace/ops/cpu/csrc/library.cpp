@@ -1,0 +1,115 @@
+// The C functions that Python calls. setup.py builds this file once per instruction set, each
+// into its own shared library, so no code of one variant can be linked into another.
+#include "attention.h"
+#include "linear.h"
+#include "sample.h"
+
+namespace headrace {
+namespace {
+
+void list_rows(Step& step, const Batch& batch) {
+  step.rows.clear();
+  for (int i = 0; i < batch.num_segments; i++) {
+    const Segment& segment = batch.segments[i];
+    for (int position = segment.start; position < segment.start + segment.count; position++) {
+      step.rows.push_back({batch.blocks + segment.table_offset, position, position >= segment.first_unwritten});
+    }
+  }
+  plan_attention(step);
+}
+
+// Moves the output rows of both buffers to the front, and forgets the other rows.
+void keep_outputs(Step& step, const Op& op, const Batch& batch) {
+  for (long to = 0; to < batch.num_outputs; to++) {
+    const long from = batch.output_rows[to];
+    if (from == to) continue;
+    std::copy_n(op.input + from * op.input_stride, op.input_stride, op.input + to * op.input_stride);
+    std::copy_n(op.output + from * op.output_stride, op.output_stride, op.output + to * op.output_stride);
+    step.rows[to] = step.rows[from];
+  }
+  step.rows.resize(batch.num_outputs);
+  plan_attention(step);
+}
+
+template <class Format>
+void run_op(Step& step, const Op& op, const Batch& batch) {
+  switch (op.kind) {
+    case kEmbed:
+      return embed<Format>(step, op, batch);
+    case kLinear:
+    case kAddLinear:
+    case kGatedLinear:
+      return Linear<Format>(step, op).run();
+    case kRotate:
+      return rotate_and_store<typename Format::Input>(step, op);
+    case kAttend:
+      return attend<typename Format::Input>(step, op);
+    case kKeepOutputs:
+      return keep_outputs(step, op, batch);
+    case kNormalize:
+      return step.for_each_row([&](long row, int) {
+        rms_norm(step.model, op.input + row * op.input_stride, op.norm, op.input_stride,
+                 op.output + row * op.output_stride);
+      });
+  }
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The best variant that this CPU runs: 3 avx512_bf16, 2 avx512, 1 avx2, 0 portable.
+int headrace_cpu_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (!avx512) return 1;
+  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+#else
+  return 0;
+#endif
+}
+
+int headrace_lanes() { return kLanes; }
+
+int headrace_fastest_format() { return kFastInt16 && !kFastBfloat16 ? kInt16 : kBfloat16; }
+
+Step* headrace_open(const Model* model, int num_threads) {
+  Step* step = new Step(num_threads);
+  step->model = *model;
+  return step;
+}
+
+void headrace_close(Step* step) { delete step; }
+
+// Of one block in one layer.
+int headrace_block_bytes(Step* step) {
+  return with_format(step->model.format, [&](auto format) {
+    return Cache<typename decltype(format)::Input>(step->model, nullptr).head_bytes * step->model.num_kv_heads;
+  });
+}
+
+void headrace_pack(Step* step, const Matrix* matrix, const float* weights, int first, int count) {
+  with_format(step->model.format, [&](auto format) { pack<decltype(format)>(*step, *matrix, weights, first, count); });
+}
+
+void headrace_forward(Step* step, const Op* ops, int num_ops, const Batch* batch) {
+  list_rows(*step, *batch);
+  with_format(step->model.format, [&](auto format) {
+    for (int i = 0; i < num_ops && !step->rows.empty(); i++) run_op<decltype(format)>(*step, ops[i], *batch);
+  });
+}
+
+void headrace_sample(Step* step, float* logits, int stride, int vocab_size, const Draw* draws, int count,
+                     int32_t* token_ids) {
+  step->pool.run(count, [&](long row, int thread) {
+    token_ids[row] = sample(logits + row * stride, vocab_size, draws[row], step->scratch[thread].floats);
+  });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace headrace

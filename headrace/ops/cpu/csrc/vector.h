@@ -1,0 +1,177 @@
+// The only file that knows an instruction set. The kernels use the compiler's vector types.
+//
+// Everything is built with -ffp-contract=off and fuses only through multiply_add(), so two
+// instantiations of one template round alike.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace headrace {
+
+#if defined(__AVX512BF16__)
+constexpr int kLanes = 16, kRegisters = 32;
+constexpr bool kFastBfloat16 = true, kFastInt16 = true;
+#elif defined(__AVX512VNNI__)
+constexpr int kLanes = 16, kRegisters = 32;
+constexpr bool kFastBfloat16 = false, kFastInt16 = true;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+constexpr bool kFastBfloat16 = false, kFastInt16 = true;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+constexpr bool kFastBfloat16 = false, kFastInt16 = false;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+constexpr bool kFastBfloat16 = false, kFastInt16 = false;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+inline T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline void fetch_line(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // GCC drops calls to a function that only prefetches
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+inline Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
+// A NaN in `a` gives `b`.
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+inline Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < kLanes; i++) numbers[i] = i;
+  return numbers;
+}
+
+// Each 32-bit lane holds two bfloat16 values.
+inline Floats low_bfloat16(Words pairs) { return (Floats)(pairs << 16); }
+inline Floats high_bfloat16(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+
+// multiply_add:   a * b + c
+// dot_int16:      adds the products of each lane's two int16 pairs to that lane of `sum`
+// widen_int8:     reads 2 * kLanes int8 values as int16
+// any:            whether a comparison held in some lane
+#if defined(__AVX512VNNI__)
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints dot_int16(Ints sum, Words a, Words b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+inline Words widen_int8(const void* from) { return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
+inline bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
+
+#elif defined(__AVX2__)
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Ints dot_int16(Ints sum, Words a, Words b) {
+  // Given a plain addition, GCC reorders the sums of an unrolled loop and runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
+}
+inline Words widen_int8(const void* from) { return (Words)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
+
+#else
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__aarch64__)
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+inline Ints dot_int16(Ints sum, Words a, Words b) {
+  return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+inline Words widen_int8(const void* from) {
+  using Narrow = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Wide = int16_t __attribute__((vector_size(4 * kLanes)));
+  return (Words) __builtin_convertvector(load<Narrow>(from), Wide);
+}
+inline bool any(Ints mask) {
+  int32_t bits = 0;
+  for (int i = 0; i < kLanes; i++) bits |= mask[i];
+  return bits != 0;
+}
+
+#endif
+
+// Adds the products of each lane's two bfloat16 pairs to that lane of `sum`.
+inline Floats dot_bfloat16(Floats sum, Words a, Words b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = multiply_add(high_bfloat16(a), high_bfloat16(b), sum);
+  return multiply_add(low_bfloat16(a), low_bfloat16(b), sum);
+#endif
+}
+
+template <int N>
+struct FloatVector {
+  typedef float Type __attribute__((vector_size(4 * N)));
+};
+
+// Combines the lanes pairwise, by halves.
+template <int N = kLanes, class Vector, class Combine>
+inline float fold(Vector x, Combine combine) {
+  if constexpr (N == 2) {
+    return combine(x[0], x[1]);
+  } else {
+    using Half = typename FloatVector<N / 2>::Type;
+    const char* bytes = reinterpret_cast<const char*>(&x);
+    return fold<N / 2>(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
+  }
+}
+
+inline float total(Floats x) {
+  return fold(x, [](auto a, auto b) { return a + b; });
+}
+
+inline float largest(Floats x) {
+  return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding this leaves a float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 12582912.0f;
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x <= 127, within 3e-7 of it. Exactly 1 at 0, and exactly 0 from -127 down.
+inline Floats power_of_two(Floats x) {
+  x = larger(x, splat(-127.0f));
+  const Floats rounded = x + (kRounder + 127.0f);
+  const Floats fraction = x - (rounded - (kRounder + 127.0f));
+  Floats p = multiply_add(splat(1.3264722e-3f), fraction, splat(9.6715129e-3f));
+  p = multiply_add(p, fraction, splat(5.5507337e-2f));
+  p = multiply_add(p, fraction, splat(2.4022242e-1f));
+  p = multiply_add(p, fraction, splat(6.9314698e-1f));
+  p = multiply_add(p, fraction, splat(1.0f));
+  return p * (Floats)((Words)rounded << 23);
+}
+
+constexpr long divide_up(long n, long unit) { return (n + unit - 1) / unit; }
+constexpr long round_up(long n, long unit) { return divide_up(n, unit) * unit; }
+
+}  // namespace headrace

@@ -1,0 +1,37 @@
+"""Chooses the back end for a device and a number format."""
+
+import torch
+
+from headrace.ops.cpu import native
+from headrace.ops.cpu.backend import CpuBackend
+from headrace.ops.interface import Backend, Geometry
+from headrace.ops.reference import ReferenceBackend
+from headrace.protocol.errors import StartupError
+
+_TORCH_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def select_backend(
+    geometry: Geometry, *, backend: str, device: str, dtype: str, variant: str, num_threads: int, max_rows: int
+) -> Backend:
+    variants = native.runnable_variants()
+    native_dtype = dtype in ("auto", *native.FORMATS)
+    if backend == "auto":
+        backend = "cpu" if device == "cpu" and variants and native_dtype else "reference"
+
+    if backend == "reference":
+        if dtype == "auto":
+            dtype = "float32" if device == "cpu" else "bfloat16"
+        if dtype not in _TORCH_DTYPES:
+            raise StartupError(f"The reference back end cannot run {dtype}; it runs {', '.join(_TORCH_DTYPES)}.")
+        torch.set_num_threads(num_threads)
+        return ReferenceBackend(geometry, device, dtype)
+
+    if not variants:
+        raise StartupError("The cpu back end was not built. Install a C++ compiler, then Headrace again.")
+    if not native_dtype:
+        raise StartupError(f"The cpu back end cannot run {dtype}; it runs {', '.join(native.FORMATS)}.")
+    if variant not in ("auto", *variants):
+        raise StartupError(f"This machine cannot run the {variant} kernels; it runs {', '.join(variants)}.")
+    torch.set_num_threads(1)  # torch's idle workers spin, on the cores that the kernels need
+    return CpuBackend(geometry, list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows)

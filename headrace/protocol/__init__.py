@@ -1,0 +1,1 @@
+"""What the parts of a cluster say to each other. Only `requests` needs pydantic."""

@@ -1,0 +1,24 @@
+"""The chained block hash, shared by the prefix cache and the router."""
+
+import json
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+BLOCK_SIZE = 16
+_pack_block = struct.Struct(f"<{BLOCK_SIZE}I").pack
+
+
+def root_hash(fingerprint: str, cache_salt: str = "") -> bytes:
+    """The parent of a sequence's first block."""
+    return blake2b(json.dumps([fingerprint, cache_salt]).encode(), digest_size=16).digest()
+
+
+def hash_blocks(parent: bytes, token_ids: Sequence[int]) -> list[bytes]:
+    """One hash per full block. Each covers its own tokens and all that came before."""
+    hashes = []
+    for start in range(0, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
+        block = _pack_block(*token_ids[start : start + BLOCK_SIZE])
+        parent = blake2b(parent + block, digest_size=16).digest()
+        hashes.append(parent)
+    return hashes

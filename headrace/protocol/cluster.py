@@ -1,0 +1,48 @@
+"""What the gateway and the replicas tell the router."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """The facts of a loaded model that requests are checked against."""
+
+    fingerprint: str
+    vocab_size: int
+    max_model_len: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    id: str
+    node: str
+    pid: int
+    backend: str
+    variant: str
+    dtype: str
+    threads: int
+    kv_cache_tokens: int
+    running: int = 0
+    queued: int = 0
+    pending_tokens: int = 0
+    kv_used_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A replica's state, and the block hashes (in hex) that it gained and lost since its last report."""
+
+    status: ReplicaStatus
+    model: ModelInfo
+    stored: list[str] = field(default_factory=list)
+    evicted: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """What the router needs to know of a stream to place it."""
+
+    stream_id: str
+    num_tokens: int
+    block_hashes: list[bytes]
+    context_key: str = ""

@@ -1,0 +1,66 @@
+"""Errors that a caller sees. Each has a stable `code` and an HTTP status."""
+
+from typing import Any
+
+
+class HeadraceError(Exception):
+    """Base of Headrace's errors. `param` names the request field at fault, if one is."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code or self.code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.param, self.code)
+
+
+class InvalidRequestError(HeadraceError):
+    status = 400
+    code = "invalid_request"
+
+
+class AuthenticationError(HeadraceError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class NotFoundError(HeadraceError):
+    status = 404
+    code = "not_found"
+
+
+class TooLargeError(HeadraceError):
+    status = 413
+    code = "request_too_large"
+
+
+class QueueFullError(HeadraceError):
+    status = 429
+    code = "queue_full"
+
+
+class UnavailableError(HeadraceError):
+    """The cluster is starting, or a part of it cannot be reached."""
+
+    status = 503
+    code = "unavailable"
+
+
+class StreamError(HeadraceError):
+    """A stream ended with an `error` event."""
+
+
+class StartupError(HeadraceError):
+    """A cluster or an engine cannot start with these settings."""
+
+    code = "startup_failed"
+
+
+def error_for_status(status: int) -> type[HeadraceError]:
+    known = (InvalidRequestError, AuthenticationError, NotFoundError, TooLargeError, QueueFullError)
+    return next((kind for kind in (*known, UnavailableError) if kind.status == status), HeadraceError)

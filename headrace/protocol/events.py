@@ -1,0 +1,74 @@
+"""A stream's events, and the result that they add up to. docs/api.md gives the format."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+EVENT_VERSION = 1
+
+# Plain JSON objects, because readers must pass on the types and fields that they do not know.
+Event = dict[str, Any]
+
+to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
+
+
+def make_event(type: str, seq: int, index: int, **fields: Any) -> Event:
+    return {"v": EVENT_VERSION, "type": type, "seq": seq, "index": index, **fields}
+
+
+def is_last(event: Event) -> bool:
+    return event["type"] in ("end", "error")
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Result:
+    """What a stream has delivered so far. It is complete once it has a `finish_reason` or an `error`."""
+
+    id: str
+    index: int = 0
+    text: str = ""
+    tokens: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: str | None = None
+    error: dict[str, str] | None = None
+    usage: Usage = field(default_factory=Usage)
+    timing: dict[str, float] = field(default_factory=dict)
+    seed: int | None = None
+    replica: str | None = None
+    seq: int = -1
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token["id"] for token in self.tokens]
+
+    @property
+    def state(self) -> str:
+        if self.error is not None:
+            return "failed"
+        if self.finish_reason is not None:
+            return "finished"
+        return "queued" if self.replica is None else "running"
+
+    def add(self, event: Event) -> None:
+        self.seq, self.index = event["seq"], event["index"]
+        match event["type"]:
+            case "start":
+                self.seed, self.usage.prompt_tokens = event["seed"], event["prompt_tokens"]
+            case "placed":
+                self.replica, self.usage.cached_tokens = event["replica"], event["cached_tokens"]
+            case "tokens":
+                self.text += event["text"]
+                self.tokens += event["tokens"]
+                self.usage.completion_tokens += len(event["tokens"])
+            case "end":
+                self.finish_reason, self.timing = event["finish_reason"], event["timing"]
+                usage = event["usage"]
+                self.usage = Usage(usage["prompt_tokens"], usage["completion_tokens"], usage["cached_tokens"])
+            case "error":
+                self.error = {"code": event["code"], "message": event["message"]}

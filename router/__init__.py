@@ -1,0 +1,1 @@
+"""Decides which replica runs a stream. Start at `policy.py`."""
