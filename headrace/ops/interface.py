@@ -64,7 +64,9 @@ class Backend(Protocol):
 
     def load_norm(self, weight: torch.Tensor) -> Weights: ...
 
-    def load_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> Weights:
+    def load_matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False
+    ) -> Weights:
         """`weight` is [outputs, inputs]. A gated matrix has the gate's rows, then as many up rows."""
 
     def allocate_cache(self, num_blocks: int) -> Cache: ...

@@ -29,7 +29,9 @@ class ReferenceBackend:
         self.device = torch.device(device)
         self.torch_dtype: torch.dtype = getattr(torch, dtype)
         self.rotary = geometry.rotary.to(self.device)
-        self.block_bytes = 2 * BLOCK_SIZE * geometry.num_kv_heads * geometry.head_size * self.torch_dtype.itemsize
+        self.block_bytes = (
+            2 * BLOCK_SIZE * geometry.num_kv_heads * geometry.head_size * self.torch_dtype.itemsize
+        )
 
     def default_cache_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -123,7 +125,9 @@ class ReferenceOps:
         return x if matrix is None else functional.linear(x, *matrix)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return weight * functional.rms_norm(x.float(), x.shape[1:], eps=self._geometry.norm_epsilon).to(x.dtype)
+        return weight * functional.rms_norm(x.float(), x.shape[1:], eps=self._geometry.norm_epsilon).to(
+            x.dtype
+        )
 
     def _rotate(self, heads: Tensor) -> Tensor:
         cos, sin = self._backend.rotary[self._positions, None].chunk(2, dim=2)

@@ -12,7 +12,14 @@ _TORCH_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def select_backend(
-    geometry: Geometry, *, backend: str, device: str, dtype: str, variant: str, num_threads: int, max_rows: int
+    geometry: Geometry,
+    *,
+    backend: str,
+    device: str,
+    dtype: str,
+    variant: str,
+    num_threads: int,
+    max_rows: int,
 ) -> Backend:
     variants = native.runnable_variants()
     native_dtype = dtype in ("auto", *native.FORMATS)
@@ -23,7 +30,9 @@ def select_backend(
         if dtype == "auto":
             dtype = "float32" if device == "cpu" else "bfloat16"
         if dtype not in _TORCH_DTYPES:
-            raise StartupError(f"The reference back end cannot run {dtype}; it runs {', '.join(_TORCH_DTYPES)}.")
+            raise StartupError(
+                f"The reference back end cannot run {dtype}; it runs {', '.join(_TORCH_DTYPES)}."
+            )
         torch.set_num_threads(num_threads)
         return ReferenceBackend(geometry, device, dtype)
 
@@ -34,4 +43,6 @@ def select_backend(
     if variant not in ("auto", *variants):
         raise StartupError(f"This machine cannot run the {variant} kernels; it runs {', '.join(variants)}.")
     torch.set_num_threads(1)  # torch's idle workers spin, on the cores that the kernels need
-    return CpuBackend(geometry, list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows)
+    return CpuBackend(
+        geometry, list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows
+    )

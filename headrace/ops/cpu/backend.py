@@ -4,7 +4,6 @@ import weakref
 from array import array
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -77,7 +76,8 @@ class CpuBackend:
         """Alternates a vector of gate rows with a vector of up rows, so one tile has both."""
         halves = weight.unflatten(0, (2, -1))
         halves = pad(halves, (0, 0, 0, padded(halves.shape[1]) - halves.shape[1]))
-        return halves.unflatten(1, (-1, self._library.headrace_lanes())).transpose(0, 1).flatten(0, 2)
+        vectors: Tensor = halves.unflatten(1, (-1, self._library.headrace_lanes()))
+        return vectors.transpose(0, 1).flatten(0, 2)
 
     def allocate_cache(self, num_blocks: int) -> int:
         return self._arena.allocate(num_blocks * self.block_bytes)
@@ -111,6 +111,12 @@ class CpuBackend:
         assert stride == padded(vocab_size) and count == len(draws)
         token_ids = array("i", bytes(4 * count))
         self._library.headrace_sample(
-            self._step, logits.data_ptr(), stride, vocab_size, (native.Draw * count)(*draws), count, _address(token_ids)
+            self._step,
+            logits.data_ptr(),
+            stride,
+            vocab_size,
+            (native.Draw * count)(*(native.Draw(*draw) for draw in draws)),
+            count,
+            _address(token_ids),
         )
         return token_ids.tolist()

@@ -54,7 +54,9 @@ class Batch(Structure):
 
 
 class Draw(Structure):
-    _fields_ = _fields(c_uint64, "key") + _fields(c_float, "temperature top_p min_p") + _fields(c_int32, "top_k")
+    _fields_ = (
+        _fields(c_uint64, "key") + _fields(c_float, "temperature top_p min_p") + _fields(c_int32, "top_k")
+    )
 
 
 @cache
@@ -66,7 +68,15 @@ def open_library(path: str) -> ctypes.CDLL:
     library.headrace_close.argtypes = library.headrace_block_bytes.argtypes = (c_void_p,)
     library.headrace_pack.argtypes = (c_void_p, POINTER(Matrix), c_void_p, c_int32, c_int32)
     library.headrace_forward.argtypes = (c_void_p, POINTER(Op), c_int32, POINTER(Batch))
-    library.headrace_sample.argtypes = (c_void_p, c_void_p, c_int32, c_int32, POINTER(Draw), c_int32, c_void_p)
+    library.headrace_sample.argtypes = (
+        c_void_p,
+        c_void_p,
+        c_int32,
+        c_int32,
+        POINTER(Draw),
+        c_int32,
+        c_void_p,
+    )
     return library
 
 
