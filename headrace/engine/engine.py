@@ -32,7 +32,9 @@ class Engine:
         self.config = config or EngineConfig()
         self.runner = Runner(folder, self.config)
         self.pool = BlockPool(self.runner.num_blocks)
-        self.scheduler = Scheduler(self.pool, min(self.config.max_num_seqs, self.config.max_num_batched_tokens))
+        self.scheduler = Scheduler(
+            self.pool, min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
+        )
         self.sequences: dict[str, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -42,7 +44,9 @@ class Engine:
         if not sequence.token_ids or min(ids) < 0 or max(ids) >= info.vocab_size:
             raise InvalidRequestError(f"A prompt needs at least one token, and ids below {info.vocab_size}.")
         if sequence.num_prompt_tokens + sequence.max_tokens > info.max_model_len:
-            raise InvalidRequestError(f"Prompt and output do not fit the context of {info.max_model_len} tokens.")
+            raise InvalidRequestError(
+                f"Prompt and output do not fit the context of {info.max_model_len} tokens."
+            )
         self.sequences[sequence.id] = sequence
         self.scheduler.add(sequence)
 
@@ -58,6 +62,8 @@ class Engine:
 
     def launch(self, chunks: list[Chunk]) -> Launched:
         """On a GPU this returns before the logits are computed. Abort nothing until `collect`."""
+        if not chunks:
+            return Launched(chunks, torch.empty(0, self.runner.info.vocab_size))
         batch = Batch()
         for sequence, start, end in chunks:
             closes_gap = end == len(sequence.token_ids)

@@ -37,8 +37,11 @@ class Runner:
         max_model_len = config.max_model_len or model.max_position_embeddings
         if max_model_len > model.max_position_embeddings:
             raise StartupError(
-                f"--max-model-len {max_model_len} is above the model's context of {model.max_position_embeddings}."
+                f"--max-model-len {max_model_len} is above the model's context "
+                f"of {model.max_position_embeddings}."
             )
+        if config.kv_cache_tokens and config.kv_cache_tokens < BLOCK_SIZE:
+            raise StartupError(f"--kv-cache-tokens must be at least {BLOCK_SIZE}, the size of a block.")
         self.backend = select_backend(
             read_geometry(model, max_model_len),
             backend=config.backend,
@@ -53,7 +56,9 @@ class Runner:
         if config.kv_cache_tokens:
             self.num_blocks = config.kv_cache_tokens // BLOCK_SIZE
         else:
-            affordable = self.backend.default_cache_bytes() // (self.backend.block_bytes * len(decoder.layers))
+            affordable = self.backend.default_cache_bytes() // (
+                self.backend.block_bytes * len(decoder.layers)
+            )
             self.num_blocks = min(affordable, 4 * config.max_num_seqs * -(-max_model_len // BLOCK_SIZE))
         caches = [self.backend.allocate_cache(self.num_blocks) for _ in decoder.layers]
         self.logits = self.backend.compile(lambda ops: decoder.forward(ops, caches))

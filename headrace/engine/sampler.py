@@ -10,6 +10,7 @@ from headrace.ops.interface import Backend
 from headrace.ops.sampling import INVALID_LOGITS, Draw, draw_key
 
 _GREEDY_BELOW = 1e-5
+_LARGEST_FACTOR = 1e18  # of a temperature or a penalty: beyond it, float32 could overflow into a NaN
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -27,6 +28,8 @@ class Sampled(NamedTuple):
 
 def sample(backend: Backend, logits: torch.Tensor, sequences: list[Sequence]) -> list[Sampled]:
     """Changes `logits`. A row is handled alone wherever torch sums, so the batch changes no bit."""
+    if not sequences:
+        return []
     raw: dict[int, torch.Tensor] = {}
     draws = []
     for row, sequence in enumerate(sequences):
@@ -39,7 +42,7 @@ def sample(backend: Backend, logits: torch.Tensor, sequences: list[Sequence]) ->
             _penalize_repeats(logits[row], sequence)
         if (params.presence_penalty or params.frequency_penalty) and sequence.num_generated:
             _penalize_counts(logits[row], sequence)
-        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
+        temperature = min(params.temperature, _LARGEST_FACTOR) if params.temperature >= _GREEDY_BELOW else 0.0
         key = draw_key(params.seed, len(sequence.token_ids)) if temperature else 0
         draws.append(Draw(key, temperature, params.top_p, params.min_p, min(params.top_k, logits.shape[1])))
 
@@ -48,7 +51,9 @@ def sample(backend: Backend, logits: torch.Tensor, sequences: list[Sequence]) ->
         logprobs = None
         if row in raw and token_id != INVALID_LOGITS:
             values, ids = raw[row].topk(min(sequences[row].sampling.logprobs or 0, logits.shape[1]))
-            logprobs = Logprobs(float(raw[row][token_id]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+            logprobs = Logprobs(
+                float(raw[row][token_id]), list(zip(ids.tolist(), values.tolist(), strict=True))
+            )
         results.append(Sampled(token_id, logprobs))
     return results
 
@@ -56,7 +61,8 @@ def sample(backend: Backend, logits: torch.Tensor, sequences: list[Sequence]) ->
 def _penalize_repeats(logits: torch.Tensor, sequence: Sequence) -> None:
     """As in transformers, the prompt counts."""
     ids = torch.from_numpy(np.array(sequence.token_ids)).to(logits.device)
-    seen, penalty = logits[ids], sequence.sampling.repetition_penalty
+    penalty = min(max(sequence.sampling.repetition_penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
+    seen = logits[ids]
     logits[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
 
 

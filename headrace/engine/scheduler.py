@@ -64,7 +64,7 @@ class Scheduler:
 
     def _admit_waiting(self) -> list[Sequence]:
         admitted, deferred = [], []
-        underway = {self._next_hash(sequence) for sequence in self.running if sequence.gap > 1} - {None}
+        underway = {self._next_hash(sequence) for sequence in self.running}
         while self.waiting and len(self.running) < self.max_running:
             sequence = self.waiting[0]
             hashes = sequence.block_hashes()
@@ -84,8 +84,7 @@ class Scheduler:
                 sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
                 admitted.append(sequence)
             self.running.append(self.waiting.popleft())
-            if sequence.gap > 1:
-                underway.add(self._next_hash(sequence))
+            underway.add(self._next_hash(sequence))
         self.waiting.extendleft(reversed(deferred))
         return admitted
 

@@ -42,5 +42,7 @@ class Sequence:
     def block_hashes(self) -> list[bytes]:
         hashed = len(self._hashes) * BLOCK_SIZE
         if len(self.token_ids) - hashed >= BLOCK_SIZE:
-            self._hashes += hash_blocks(self._hashes[-1] if hashed else self.root_hash, self.token_ids[hashed:])
+            self._hashes += hash_blocks(
+                self._hashes[-1] if hashed else self.root_hash, self.token_ids[hashed:]
+            )
         return self._hashes
