@@ -19,9 +19,8 @@ class Checkpoint:
                     self._files |= dict.fromkeys(tensors.keys(), file)
             except SafetensorError as error:
                 raise StartupError(f"{file} is damaged: {error}") from None
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+            except OSError as error:
+                raise StartupError(f"{file} cannot be read: {error}") from None
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The kernels trust the config's sizes, so each tensor is checked against them."""
@@ -31,5 +30,10 @@ class Checkpoint:
         with safe_open(self._files[name], "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(name)
         if tensor.shape != shape:
-            raise StartupError(f"Tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+            raise StartupError(
+                f"Tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}."
+            )
+        if not tensor.is_floating_point():
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            raise StartupError(f"Tensor {name} is {dtype}; Headrace needs unquantized weights.")
         return tensor

@@ -12,15 +12,30 @@ from headrace.protocol.errors import StartupError
 
 Config = Any  # a transformers PreTrainedConfig
 _FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
 
 
 def read_config(folder: Path) -> Config:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many kinds
-        raise StartupError(f"{folder / 'config.json'} is not usable: {' '.join(str(error).split())}") from None
+        raise StartupError(
+            f"{folder / 'config.json'} is not usable: {' '.join(str(error).split())}"
+        ) from None
     if config.hidden_act != "silu":
         raise StartupError(f"The activation {config.hidden_act!r} is not supported.")
+    for name in _SIZES:
+        if getattr(config, name) <= 0:
+            raise StartupError(f"In {folder / 'config.json'}, {name} must be positive.")
     if config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads must be a multiple of num_key_value_heads.")
     return config
@@ -42,7 +57,9 @@ def _rotary_table(config: Config, length: int) -> torch.Tensor:
     """The factors are chosen once, for `length`: a cached key must not depend on what follows it."""
     kind = config.rope_parameters["rope_type"]
     if kind not in _FIXED_ROTARY_TYPES:
-        raise StartupError(f"Rotary scaling {kind!r} is not supported; these are: {', '.join(_FIXED_ROTARY_TYPES)}.")
+        raise StartupError(
+            f"Rotary scaling {kind!r} is not supported; these are: {', '.join(_FIXED_ROTARY_TYPES)}."
+        )
     if kind == "default":
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         frequencies, factor = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0

@@ -40,27 +40,33 @@ class Decoder:
 
 def load_decoder(config: Config, checkpoint: Checkpoint, backend: Backend) -> Decoder:
     hidden, inner = config.hidden_size, config.intermediate_size
-    q_size, kv_size = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    q_size, kv_size = (
+        config.num_attention_heads * config.head_dim,
+        config.num_key_value_heads * config.head_dim,
+    )
 
     def norm(name: str) -> Weights:
         return backend.load_norm(checkpoint.read(f"{name}.weight", hidden))
 
-    def matrix(prefix: str, inputs: int, gated: bool = False, **outputs: int) -> Weights:
+    def matrix(prefix: str, inputs: int, bias: bool = False, gated: bool = False, **outputs: int) -> Weights:
         """The named projections of one input, stacked."""
         parts = {prefix + name: size for name, size in outputs.items()}
         weights = [checkpoint.read(f"{name}.weight", size, inputs) for name, size in parts.items()]
-        biases = [checkpoint.read(f"{name}.bias", size) for name, size in parts.items() if f"{name}.bias" in checkpoint]
+        biases = [checkpoint.read(f"{name}.bias", size) for name, size in parts.items() if bias]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return backend.load_matrix(weight, torch.cat(biases) if biases else None, gated)
 
     def layer(prefix: str) -> Layer:
+        attention, mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."
         return Layer(
             attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=matrix(f"{prefix}.self_attn.", hidden, q_proj=q_size, k_proj=kv_size, v_proj=kv_size),
-            attention_out=matrix(f"{prefix}.self_attn.", q_size, o_proj=hidden),
+            qkv=matrix(
+                attention, hidden, config.attention_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
+            ),
+            attention_out=matrix(attention, q_size, config.attention_bias, o_proj=hidden),
             mlp_norm=norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=matrix(f"{prefix}.mlp.", hidden, gated=True, gate_proj=inner, up_proj=inner),
-            down=matrix(f"{prefix}.mlp.", inner, down_proj=hidden),
+            gate_up=matrix(mlp, hidden, config.mlp_bias, gated=True, gate_proj=inner, up_proj=inner),
+            down=matrix(mlp, inner, config.mlp_bias, down_proj=hidden),
         )
 
     embedding = matrix("model.", hidden, embed_tokens=config.vocab_size)

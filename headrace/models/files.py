@@ -38,9 +38,13 @@ def _download(model: str, patterns: list[str], show_progress: bool = False) -> P
             super().__init__(*args, **kwargs)
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar))
+        return Path(
+            snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar)
+        )
     except GatedRepoError:
-        raise StartupError(f"Model {model!r} is gated: accept its terms on the Hub and set HF_TOKEN.") from None
+        raise StartupError(
+            f"Model {model!r} is gated: accept its terms on the Hub and set HF_TOKEN."
+        ) from None
     except Exception as error:  # the Hub's client raises OS, HTTP and validation errors alike
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise StartupError(
@@ -54,7 +58,8 @@ def _check_supported(model: str, folder: Path) -> None:
         raise StartupError(f"Model {model!r} has no config.json.")
     if config.get("model_type") not in SUPPORTED_TYPES:
         raise StartupError(
-            f"Model {model!r} is of type {config.get('model_type')!r}; Headrace runs: {', '.join(SUPPORTED_TYPES)}."
+            f"Model {model!r} is of type {config.get('model_type')!r}; "
+            f"Headrace runs: {', '.join(SUPPORTED_TYPES)}."
         )
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "an unknown method")
@@ -67,14 +72,19 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
 
 
 def weight_files(folder: Path) -> list[Path]:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    files = [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+    index = folder / "model.safetensors.index.json"
+    shards = read_json(index).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"The weight_map in {index} must map tensors to file names.")
+    files = [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
     for file in files:
         if not file.exists():
             raise StartupError(f"{folder} has no {file.name}; Headrace reads safetensors weights only.")

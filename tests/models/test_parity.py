@@ -1,0 +1,223 @@
+"""The reference back end against transformers, and the cpu back end against both."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from headrace.engine.runner import Runner
+from headrace.ops.batch import Batch
+from headrace.protocol.blocks import BLOCK_SIZE
+from tests.engine.driving import (
+    CPU_KERNELS,
+    REFERENCE,
+    engine_config,
+    generated,
+    make_engine,
+    make_sequence,
+    random_ids,
+    run,
+)
+from tests.tiny_models import save_tiny_llama
+
+
+def rotary(kind, **parameters):
+    return {"rope_type": kind, "rope_theta": 10000.0, **parameters}
+
+
+SHAPES = {
+    "grouped": {},
+    "ungrouped-tied": {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "odd-sizes-biases": {
+        "vocab_size": 211,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "llama3-head-128": {
+        "head_dim": 128,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rope_parameters": rotary(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    },
+    "yarn-head-80": {
+        "head_dim": 80,
+        "num_hidden_layers": 1,
+        "rope_parameters": rotary("yarn", factor=4.0, original_max_position_embeddings=128),
+    },
+    "linear-seven-heads-a-group": {
+        "hidden_size": 140,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "rms_norm_eps": 0.01,
+        "rope_parameters": rotary("linear", factor=2.0),
+    },
+    "longrope-head-64": {
+        "head_dim": 64,
+        "num_attention_heads": 2,
+        "rope_parameters": rotary(
+            "longrope",
+            factor=4.0,
+            original_max_position_embeddings=128,
+            short_factor=[1.0] * 32,
+            long_factor=[1 + i / 8 for i in range(32)],
+        ),
+    },
+    # More rows than are packed at a time.
+    "sharded-wide": {"vocab_size": 1100, "intermediate_size": 530, "max_shard_size": "300KB"},
+}
+# Two prompts of 290 and 135 tokens, run side by side in these pieces: prefill, and decoding across
+# the edges of attention's spans at 128 and 256.
+PIECES = [(1, 70), (126, 57), (1, 1), (1, 1), (126, 2), (1, 1), (1, 1), (33, 2)]
+PROMPTS = [random_ids(sum(counts), seed) for seed, counts in enumerate(zip(*PIECES, strict=True))]
+# The largest error of a row, as a share of that row's length.
+TOLERANCE = {"float32": 2e-4, "int16": 0.004, "bfloat16": 0.06}
+
+
+def forward_in_pieces(forward, embeddings=None):
+    """Every row of both prompts. With `embeddings`, they stand in for every other token."""
+    blocks = random.Random(0).sample(range(64), 64)
+    tables, starts, rows = [blocks[:32], blocks[32:]], [0, 0], [[], []]
+    prompts = PROMPTS
+    if embeddings is not None:
+        prompts = [[-1 - id if i % 2 else id for i, id in enumerate(prompt)] for prompt in PROMPTS]
+    for counts in PIECES:
+        batch = Batch(embeddings=embeddings)
+        for i, count in enumerate(counts):
+            batch.add(prompts[i][starts[i] : starts[i] + count], starts[i], tables[i], num_outputs=count)
+            starts[i] += count
+        for kept, piece in zip(rows, forward(batch).clone().split(counts), strict=True):
+            kept.append(piece)
+    return torch.cat(rows[0] + rows[1])
+
+
+def random_embeddings(hidden_size):
+    return torch.randn(200, hidden_size, generator=torch.Generator().manual_seed(1))
+
+
+def runner_results(folder, **settings):
+    runner = Runner(folder, engine_config(**settings))
+    hidden = forward_in_pieces(runner.hidden_states)
+    return {
+        "logits": forward_in_pieces(runner.logits),
+        "hidden states": hidden,
+        "logits from embeddings": forward_in_pieces(runner.logits, random_embeddings(hidden.shape[1])),
+    }
+
+
+@cache
+def reference_results(folder):
+    return runner_results(folder, **REFERENCE)
+
+
+@torch.no_grad()
+def transformers_results(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results = {"logits": [], "hidden states": [], "logits from embeddings": []}
+    for prompt in PROMPTS:
+        ids = torch.tensor([prompt])
+        mixed = model.get_input_embeddings()(ids)
+        mixed[0, 1::2] = random_embeddings(model.config.hidden_size)[ids[0, 1::2]]
+        results["logits"].append(model(ids).logits[0])
+        results["hidden states"].append(model.model(ids).last_hidden_state[0])
+        results["logits from embeddings"].append(model(inputs_embeds=mixed).logits[0])
+    return {name: torch.cat(parts) for name, parts in results.items()}
+
+
+def assert_close(actual, expected, tolerance):
+    for name, rows in expected.items():
+        assert actual[name].shape == rows.shape, name
+        assert float(((actual[name] - rows).norm(dim=1) / rows.norm(dim=1)).max()) < tolerance, name
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def shaped_model(request, tmp_path_factory):
+    folder = save_tiny_llama(tmp_path_factory.mktemp("shaped"), **SHAPES[request.param])
+    assert (len(list(folder.glob("*.safetensors"))) > 1) == request.param.startswith("sharded")
+    return folder
+
+
+def test_reference_matches_transformers(shaped_model):
+    assert_close(reference_results(shaped_model), transformers_results(shaped_model), TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS)
+def test_cpu_matches_reference(shaped_model, kernels):
+    actual = runner_results(shaped_model, **kernels, threads=2)
+    assert_close(actual, reference_results(shaped_model), TOLERANCE[kernels["dtype"]])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_reference_runs_in_half_precision(tiny_model, dtype, tolerance):
+    assert_close(
+        runner_results(tiny_model, **REFERENCE, dtype=dtype), reference_results(tiny_model), tolerance
+    )
+
+
+@pytest.mark.parametrize("kernels", [pytest.param(REFERENCE, id="reference"), *CPU_KERNELS])
+def test_only_the_wanted_rows_come_back(tiny_model, kernels):
+    runner = Runner(tiny_model, engine_config(**kernels))
+
+    def logits(*wanted):
+        batch = Batch()
+        for i, count in enumerate(wanted):
+            batch.add(random_ids(BLOCK_SIZE, seed=i), 0, [i], num_outputs=count)
+        return runner.logits(batch).clone()
+
+    every_row = logits(BLOCK_SIZE, BLOCK_SIZE, BLOCK_SIZE)
+    torch.testing.assert_close(logits(3, 0, 1), every_row[[13, 14, 15, 47]], atol=1e-4, rtol=0)
+    assert logits(0, 0, 0).shape == (0, runner.info.vocab_size)
+
+
+def test_greedy_output_is_that_of_transformers(tiny_model):
+    sequence = make_sequence("a", random_ids(120), max_tokens=40, temperature=0)
+    run(make_engine(tiny_model, **REFERENCE, max_num_batched_tokens=50), sequence)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+    expected = model(torch.tensor([sequence.token_ids[:-1]])).logits[0, 119:].argmax(1).tolist()
+    assert generated(sequence) == expected
+    assert len(set(expected)) > 15, "the tiny model's output should be varied"
+
+
+@pytest.fixture(scope="module")
+def smollm_logprobs(smollm):
+    """A chat, and transformers' float32 logprobs at each of its positions."""
+    messages = [
+        {"role": "user", "content": "What is a headrace?"},
+        {
+            "role": "assistant",
+            "content": "It is the channel that carries water from a river to a mill wheel.",
+        },
+    ]
+    ids = AutoTokenizer.from_pretrained(smollm).apply_chat_template(messages, return_dict=False)
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    with torch.no_grad():
+        return ids, model(torch.tensor([ids])).logits[0].log_softmax(1)
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS)
+def test_cpu_agrees_with_transformers_on_smollm(smollm, smollm_logprobs, kernels):
+    ids, expected = smollm_logprobs
+    runner = Runner(smollm, engine_config(**kernels, threads=2, max_model_len=128, kv_cache_tokens=128))
+    rows, num_prefilled = [], len(ids) - 3
+    for start, end in [(0, num_prefilled), *((i, i + 1) for i in range(num_prefilled, len(ids)))]:
+        batch = Batch()
+        batch.add(ids[start:end], start, range(8), num_outputs=end - start)
+        rows.append(runner.logits(batch).log_softmax(1))
+    actual = torch.cat(rows)
+
+    ours, theirs = actual.topk(5).indices, expected.topk(5).indices
+    assert (ours[:, :1] == theirs).any(1).all() and (theirs[:, :1] == ours).any(1).all()
+    errors = (actual - expected).gather(1, torch.cat([ours, theirs], dim=1)).abs()
+    largest, mean = {"bfloat16": (0.4, 0.04), "int16": (0.05, 0.008)}[kernels["dtype"]]
+    assert errors.max() < largest and errors.mean() < mean
