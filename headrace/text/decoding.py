@@ -1,0 +1,63 @@
+"""Incremental decoding: token ids become bytes, then characters, then text that is safe to send."""
+
+import codecs
+from collections.abc import Sequence
+
+from headrace.text.stops import StopMatcher
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.words import WordBuffer
+
+_MAX_OPEN_BYTES = 3  # of a UTF-8 character that is not yet whole
+
+
+class TextStream:
+    """The text that generated tokens add to a prompt. It depends on the ids alone, so it can be replayed."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: list[int],
+        stop: Sequence[str] = (),
+        skip_special_tokens: bool = True,
+        whole_words: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._stops = StopMatcher(stop)
+        self._words = WordBuffer() if whole_words else None
+        tail = self._last_bytes(prompt_ids)
+        self._is_opening = not tail
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters.decode(tail)  # a prompt of token ids can end inside a character
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string matched. The text ends just before it, and later pushes give nothing."""
+        return self._stops.stopped
+
+    def push(self, token_id: int) -> str:
+        """The text that can now be sent."""
+        data = self._shown_bytes(token_id)
+        if data and self._is_opening:
+            self._is_opening = False
+            data = self._tokenizer.opening_bytes(token_id)
+        return self._release(data, final=False)
+
+    def flush(self) -> str:
+        """The held-back tail, at the stream's end. Read `stopped` afterwards: the tail can hold a stop."""
+        return self._release(b"", final=True)
+
+    def _release(self, data: bytes, final: bool) -> str:
+        text = self._stops.push(self._characters.decode(data, final), final)
+        return self._words.push(text, final or self.stopped) if self._words else text
+
+    def _shown_bytes(self, token_id: int) -> bytes:
+        return b"" if token_id in self._skipped else self._tokenizer.token_bytes(token_id)
+
+    def _last_bytes(self, ids: list[int]) -> bytes:
+        tail = b""
+        for token_id in reversed(ids):
+            tail = self._shown_bytes(token_id) + tail
+            if len(tail) >= _MAX_OPEN_BYTES:
+                break
+        return tail

@@ -1,0 +1,39 @@
+"""Stop strings, matched in text that arrives in pieces."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Lets through the text before the match that starts earliest, however the text was cut up.
+
+    So with the stops "abcd" and "bc", the text "abc" is undecided until the next character or the end.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = tuple(sorted({stop for stop in stops if stop}))
+        self._initials = {stop[0] for stop in self._stops}
+        self._held = ""
+
+    def push(self, text: str, final: bool = False) -> str:
+        """The text that no stop string can claim any more. `final`: nothing follows, so nothing is held."""
+        if self.stopped:
+            return ""
+        text, self._held = self._held + text, ""
+        if self._initials.isdisjoint(text):
+            return text
+        for start, char in enumerate(text):
+            if char not in self._initials:
+                continue
+            if text.startswith(self._stops, start):
+                self.stopped = True
+                return text[:start]
+            if not final and self._begins_a_stop(text[start:]):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)  # the stops that begin with it sort directly after it
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -1,0 +1,133 @@
+"""A model's tokenizer, with what its config files say about special tokens."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from headrace.models.files import read_json
+from headrace.protocol.errors import InvalidRequestError, StartupError
+from headrace.text.spelling import Spelling
+
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.backend = _load(folder / "tokenizer.json")
+        config = read_json(folder / "special_tokens_map.json") | {
+            key: value
+            for key, value in read_json(folder / "tokenizer_config.json").items()
+            if value is not None
+        }
+        vocabulary: dict[str, int] = self.backend.get_vocab()
+        if not vocabulary:
+            raise StartupError(f"{folder / 'tokenizer.json'} has no tokens.")
+        self.max_token_chars: int = max(map(len, vocabulary))
+        self._num_ids = max(vocabulary.values()) + 1
+
+        self.named_tokens = {name: text for name in _TOKEN_NAMES if (text := _content(config.get(name)))}
+        named_ids = {name: vocabulary[text] for name, text in self.named_tokens.items() if text in vocabulary}
+        self.special_ids = _mark_special(self.backend, set(named_ids.values()))
+        self.end_token_ids = _end_token_ids(folder, named_ids.get("eos_token"))
+        self._bos_id = _wanted_bos(
+            self.backend, named_ids.get("bos_token"), bool(config.get("add_bos_token"))
+        )
+
+        self._spelling = Spelling(self.backend)
+        self._bytes: dict[int, bytes] = {}  # filled on use, since a gateway never decodes most tokens
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A raw prompt's ids. Control tokens in the text are parsed."""
+        ids = encode_with(self.backend, text, add_special_tokens)
+        if not add_special_tokens or self._bos_id is None:
+            return ids
+        start = next((index for index, token_id in enumerate(ids) if token_id != self._bos_id), len(ids))
+        return [self._bos_id, *ids[start:]]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """Built from `token_bytes`, as a stream is, so the two agree even on bytes that are not UTF-8."""
+        skipped = self.special_ids if skip_special_tokens else frozenset()
+        shown = [token_id for token_id in ids if token_id not in skipped and self.token_bytes(token_id)]
+        if not shown:
+            return ""
+        return b"".join([self.opening_bytes(shown[0]), *map(self.token_bytes, shown[1:])]).decode(
+            errors="replace"
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. Empty for an id that the tokenizer lacks."""
+        spelled = self._bytes.get(token_id)
+        if spelled is None:
+            spelled = self._spell(token_id, first=False)
+            if spelled:
+                self._bytes[token_id] = spelled
+        return spelled
+
+    def opening_bytes(self, token_id: int) -> bytes:
+        """What the token adds at the start of a text."""
+        return self._spell(token_id, first=True)
+
+    def _spell(self, token_id: int, first: bool) -> bytes:
+        token = self.backend.id_to_token(token_id) if 0 <= token_id < self._num_ids else None
+        return self._spelling.spell(token, first) if token else b""
+
+
+def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"The text is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}."
+        ) from None
+    # A batch of one, because the batch call releases the GIL and computes no offsets.
+    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return ids
+
+
+def _load(file: Path) -> tokenizers.Tokenizer:
+    if not file.exists():
+        raise StartupError(f"{file.parent} has no {file.name}.")
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # the only type that the library raises
+        raise StartupError(f"{file} is not a valid tokenizer: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _content(token: Any) -> str | None:
+    """A config gives a token as a string, or as an object with the string in `content`."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _mark_special(backend: tokenizers.Tokenizer, named_ids: set[int]) -> frozenset[int]:
+    """A token that the config names is special, even where tokenizer.json does not say so."""
+    added = backend.get_added_tokens_decoder()
+    special_ids = {token_id for token_id, token in added.items() if token.special}
+    if unlisted := sorted(named_ids - added.keys()):
+        backend.add_special_tokens([backend.id_to_token(token_id) for token_id in unlisted])
+    return frozenset(special_ids | named_ids)
+
+
+def _end_token_ids(folder: Path, eos_id: int | None) -> list[int]:
+    ids: list[int] = []
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        value = read_json(file).get("eos_token_id")
+        listed = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(token_id) is int for token_id in listed):
+            raise StartupError(f"eos_token_id in {file} must be a token id or a list of them, not {value!r}.")
+        ids += [token_id for token_id in listed if token_id >= 0]  # some configs write "none" as -1
+    return list(dict.fromkeys(ids if eos_id is None else [*ids, eos_id]))
+
+
+def _wanted_bos(backend: tokenizers.Tokenizer, bos_id: int | None, config_adds_it: bool) -> int | None:
+    """The token that must open a prompt: the one that tokenizer.json puts there, or else the config's."""
+    probe = backend.encode("a")
+    if probe.special_tokens_mask[:2] == [1, 0]:
+        return int(probe.ids[0])
+    return bos_id if config_adds_it else None
