@@ -1,0 +1,1 @@
+"""Speed measurements of Headrace and its peers. Run `python -m benchmarks --help`."""

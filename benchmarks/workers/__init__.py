@@ -1,0 +1,1 @@
+"""Targets that are libraries, each in a process of its own. See `protocol`."""
