@@ -1,1 +1,47 @@
-"""Headrace."""
+"""Headrace: a distributed inference cluster for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from headrace.protocol.errors import (
+    AuthenticationError,
+    HeadraceError,
+    InvalidRequestError,
+    NotFoundError,
+    QueueFullError,
+    StartupError,
+    StreamError,
+    TooLargeError,
+    UnavailableError,
+)
+from headrace.protocol.events import Result, Usage
+
+if TYPE_CHECKING:
+    from headrace.client import AsyncClient, AsyncStream, Client, Stream
+    from headrace.deploy.local import local
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "AuthenticationError",
+    "Client",
+    "HeadraceError",
+    "InvalidRequestError",
+    "NotFoundError",
+    "QueueFullError",
+    "Result",
+    "StartupError",
+    "Stream",
+    "StreamError",
+    "TooLargeError",
+    "UnavailableError",
+    "Usage",
+    "local",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the engine can be imported without their dependencies.
+    if name in __all__:
+        return getattr(import_module("headrace.deploy.local" if name == "local" else "headrace.client"), name)
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """What the gateway and the replicas tell the router."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,14 @@ class Report:
     stored: list[str] = field(default_factory=list)
     evicted: list[str] = field(default_factory=list)
 
+    def to_json(self) -> str:
+        return json.dumps([asdict(self.status), asdict(self.model), self.stored, self.evicted])
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        status, model, stored, evicted = json.loads(text)
+        return cls(ReplicaStatus(**status), ModelInfo(**model), stored, evicted)
+
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
@@ -46,3 +55,10 @@ class Ticket:
     num_tokens: int
     block_hashes: list[bytes]
     context_key: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterState:
+    router: dict[str, int | str]
+    replicas: list[ReplicaStatus]  # those that take streams
+    model: ModelInfo | None  # None until a replica has reported

@@ -49,7 +49,9 @@ class StreamSpec:
     def to_json(self) -> str:
         # Not asdict(), which would copy the prompt one id at a time.
         return json.dumps(
-            self, default=lambda part: {name: getattr(part, name) for name in part.__slots__}, separators=(",", ":")
+            self,
+            default=lambda part: {name: getattr(part, name) for name in part.__slots__},
+            separators=(",", ":"),
         )
 
     @classmethod

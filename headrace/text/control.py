@@ -8,7 +8,6 @@ Encoding it in parts instead would change the tokens at each seam.
 import json
 import re
 import secrets
-from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -32,6 +31,7 @@ class ControlTokens:
         self._disguise_of = {token: f"{mark}{index:07}" for index, token in enumerate(tokens)}
         self._token_of = {disguise: token for token, disguise in self._disguise_of.items()}
         self._any_disguise = re.compile(mark + "[0-9]{7}")
+        self._aliased_backend = self._copy_with_aliases()  # now, since it holds the GIL for most of a second
 
     def disguise(self, value: Any) -> Any:
         """A copy of JSON data with no control token in any string or key."""
@@ -53,9 +53,7 @@ class ControlTokens:
         aliased = self._any_token.sub(lambda match: self._alias_of[match[0]], prompt)
         return encode_with(self._aliased_backend, self.reveal(aliased), add_special_tokens=False)
 
-    @cached_property
-    def _aliased_backend(self) -> tokenizers.Tokenizer:
-        """Built on first use: it doubles the tokenizer's memory, and few prompts need it."""
+    def _copy_with_aliases(self) -> tokenizers.Tokenizer:
         alias_of = self._alias_of
         spec = json.loads(self._tokenizer.backend.to_str())
         for token in spec["added_tokens"]:

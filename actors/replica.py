@@ -1,0 +1,41 @@
+"""A replica as a Serve deployment."""
+
+import gc
+
+import ray
+from ray import serve
+
+from headrace.models.files import fetch_model
+from headrace.settings import Settings
+from headrace.streams.store import Store
+from headrace.text.tokenizer import Tokenizer
+
+
+class ReplicaActor:
+    async def __init__(self, settings: Settings, cluster_id: str) -> None:  # type: ignore[misc]
+        # Imported here, so that the processes that only deploy this class do not load torch.
+        import torch
+
+        from headrace.engine.engine import Engine
+        from headrace.engine.runner import EngineConfig
+        from headrace.replica.worker import Worker
+
+        folder = fetch_model(settings.model)
+        device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+        config = EngineConfig(
+            device=device, **settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
+        )
+        self._id = serve.get_replica_context().replica_id.unique_id
+        node = ray.get_runtime_context().get_node_id()
+        store = Store(settings.keyspace())
+        self._worker = Worker(Engine(folder, config), Tokenizer(folder), store, cluster_id, self._id, node)
+        gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
+
+    async def run(self, stream_id: str, *, target: str) -> bool:
+        if target != self._id:
+            return False
+        await self._worker.run(stream_id)
+        return True
+
+    async def check_health(self) -> None:
+        self._worker.check_health()

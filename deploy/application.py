@@ -1,0 +1,58 @@
+"""Builds the Serve application: gateway, router and replicas."""
+
+import secrets
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve import Application
+
+from headrace.actors.gateway import GatewayActor
+from headrace.actors.replica import ReplicaActor
+from headrace.deploy.resources import replica_share
+from headrace.router.actor import RouterActor
+from headrace.router.pin import pinning
+from headrace.settings import Settings
+
+_COMMON: dict[str, Any] = {
+    "logging_config": {"enable_access_log": False},
+    "max_constructor_retry_count": 1,
+    "health_check_period_s": 5,
+}
+# Our actors never block their event loop, so Serve's extra threads would only add hops to each call.
+_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_UNLIMITED = 100_000  # the router's queue is the bound
+
+
+def build(settings: Settings, listen: bool = False) -> Application:
+    """With `listen`, the gateway runs on the caller's node and listens on the settings' host and port."""
+    share = replica_share(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    settings = settings.model_copy(update={"threads": share.threads})
+    cluster_id = secrets.token_hex(8)
+    light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
+    here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
+
+    replicas = serve.deployment(
+        ReplicaActor,
+        name="replica",
+        num_replicas=settings.replicas,
+        max_ongoing_requests=_UNLIMITED,
+        request_router_config=pinning(),
+        ray_actor_options=light | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
+        **_COMMON,
+    ).bind(settings, cluster_id)
+    router = serve.deployment(
+        RouterActor, name="router", max_ongoing_requests=_UNLIMITED, ray_actor_options=light, **_COMMON
+    ).bind(settings, cluster_id, replicas)
+    return serve.deployment(
+        GatewayActor,
+        name="gateway",
+        max_ongoing_requests=_UNLIMITED,
+        ray_actor_options=light | here,
+        **_COMMON,
+    ).bind(settings, router, listen)

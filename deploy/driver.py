@@ -1,0 +1,108 @@
+"""The child process that starts Redis and Ray, deploys, and cleans up when its parent says so or dies.
+
+It reads its settings as one line of JSON, and writes lines of JSON to the descriptor in its argument.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from headrace.deploy.processes import end_session
+from headrace.deploy.redis_server import redis_socket, start_redis
+from headrace.protocol.errors import StartupError
+from headrace.settings import Settings
+
+
+def main() -> None:
+    folder, status = Path.cwd(), open(int(sys.argv[1]), "w", buffering=1)  # noqa: SIM115
+    os.set_inheritable(status.fileno(), False)
+    settings = Settings(**json.loads(sys.stdin.readline()))
+    undo: list[Callable[[], None]] = []
+
+    def tell(**message: str) -> None:
+        print(json.dumps(message), file=status)
+
+    def clean_up_when_told() -> None:
+        sys.stdin.readline()
+        try:
+            for step in undo:
+                step()
+        finally:
+            end_session(os.getpid())
+            shutil.rmtree(folder, ignore_errors=True)
+            os._exit(0)
+
+    cleaner = threading.Thread(target=clean_up_when_told)
+    cleaner.start()
+    try:
+        _deploy(settings, folder, tell, undo)
+        tell(deployed="")
+    except Exception as error:
+        traceback.print_exc()
+        tell(error=_one_line(error))
+    cleaner.join()
+
+
+def _deploy(
+    settings: Settings, folder: Path, tell: Callable[..., None], undo: list[Callable[[], None]]
+) -> None:
+    has_own_redis = settings.redis_url is None
+    if has_own_redis:
+        start_redis(folder)
+        settings.redis_url = SecretStr(f"unix://{redis_socket(folder)}")
+
+    tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
+    import ray
+    from ray import serve
+
+    from headrace.deploy.application import build
+
+    name = f"headrace-{settings.namespace}"
+    if settings.address:
+        ray.init(settings.address, log_to_driver=False)
+        if has_own_redis and sum(node["Alive"] for node in ray.nodes()) > 1:
+            raise StartupError(
+                "A Ray cluster of several nodes needs --redis-url, for a Redis that all can reach."
+            )
+        if name in serve.status().applications:
+            raise StartupError(
+                f"The cluster already runs the Serve application {name}. Choose another --namespace."
+            )
+        undo.append(lambda: serve.delete(name))
+    else:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+        ray.init(
+            "local",
+            num_cpus=cores
+            if cores != os.cpu_count()
+            else None,  # Ray heeds a container's limit, but no affinity
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=256 << 20,
+        )
+    application = build(settings, listen=True)
+    tell(progress=f"Loading {settings.model_name}")
+    serve.start(proxy_location="Disabled")  # a Serve that is already running stays as it is
+    serve.run(application, name=name, route_prefix=None)
+
+
+def _one_line(error: Exception) -> str:
+    """Serve reports a failed constructor with its whole traceback."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+    if isinstance(error, StartupError):
+        return text
+    if found := re.findall(r"StartupError: (.+)", text):
+        return str(found[-1])
+    return f"The cluster did not start: {text.splitlines()[-1] if text else type(error).__name__}"
+
+
+if __name__ == "__main__":
+    main()

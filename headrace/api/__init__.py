@@ -1,0 +1,1 @@
+"""The gateway: checks requests, submits their streams, and relays the events over HTTP."""

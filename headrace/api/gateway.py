@@ -1,0 +1,111 @@
+"""What a caller can do with a cluster, whatever carries the call."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+from headrace.api.admission import Admission
+from headrace.models.files import fetch_model
+from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket
+from headrace.protocol.errors import NotFoundError, UnavailableError
+from headrace.protocol.events import Event, is_last
+from headrace.protocol.requests import Request
+from headrace.protocol.spec import StreamSpec
+from headrace.settings import Settings
+from headrace.streams.reader import Reader
+from headrace.streams.store import Store
+from headrace.streams.subscriber import Subscriber
+
+_INLINE_BYTES = 8192  # a larger request is tokenized in a thread, so that it stalls no stream
+
+
+class Gateway:
+    """`call_router(method, *arguments)` calls the router actor."""
+
+    def __init__(self, settings: Settings, call_router: Callable[..., Awaitable[Any]]) -> None:
+        self.settings = settings
+        self.started = int(time.time())
+        self.store = Store(settings.keyspace())
+        self.reader = Reader(self.store, Subscriber(self.store.redis))
+        self._admission = Admission(settings, fetch_model(settings.model, weights=False))
+        self.tokenizer = self._admission.tokenizer
+        self._call_router = call_router
+        self._model: ModelInfo | None = None
+        self._cleanups: set[asyncio.Task[None]] = set()
+
+    async def state(self) -> ClusterState:
+        state: ClusterState = await self._call_router("state")
+        self._model = state.model or self._model
+        return state
+
+    async def submit(self, request: Request, size: int) -> list[StreamSpec]:
+        """The streams outlive the call. `size` is the request's, in bytes."""
+        specs, tickets = await self._admit(request, size)
+        await self._send(specs, tickets)
+        return specs
+
+    @asynccontextmanager
+    async def run(
+        self, request: Request, size: int
+    ) -> AsyncIterator[tuple[list[StreamSpec], AsyncIterator[Event]]]:
+        """The request's streams and their merged events. Leaving cancels the streams that are open."""
+        specs, tickets = await self._admit(request, size)
+        sending = asyncio.create_task(self._send(specs, tickets))
+        unfinished = {spec.index: spec.id for spec in specs}
+        try:
+            await asyncio.shield(sending)
+            async with aclosing(self._merge(specs, unfinished)) as events:
+                yield specs, events
+        finally:
+            if unfinished:
+                cleanup = asyncio.create_task(self._abandon(sending, list(unfinished.values())))
+                self._cleanups.add(cleanup)
+                cleanup.add_done_callback(self._cleanups.discard)
+
+    async def cancel(self, stream_ids: list[str]) -> None:
+        for stream_id in stream_ids:
+            await self.store.cancel(stream_id)
+        with suppress(UnavailableError):  # a router that misses this finds them ended when their turn comes
+            await self._call_router("withdraw", stream_ids)
+
+    async def _admit(self, request: Request, size: int) -> tuple[list[StreamSpec], list[Ticket]]:
+        model = self._model or (await self.state()).model
+        if model is None:
+            raise UnavailableError("The model is still loading.")
+        if size > _INLINE_BYTES:
+            return await asyncio.to_thread(self._admission.admit, request, model)
+        return self._admission.admit(request, model)
+
+    async def _send(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
+        if refusal := await self._call_router("submit", specs, tickets):
+            raise refusal
+
+    async def _abandon(self, sending: asyncio.Task[None], stream_ids: list[str]) -> None:
+        await asyncio.wait([sending])
+        if sending.exception() is None:
+            with suppress(UnavailableError, NotFoundError):
+                await self.cancel(stream_ids)
+
+    async def _merge(
+        self, specs: list[StreamSpec], unfinished: dict[int, str]
+    ) -> AsyncGenerator[Event, None]:
+        merged: asyncio.Queue[Event] = asyncio.Queue(len(specs))
+
+        async def relay(spec: StreamSpec) -> None:
+            events = self.reader.events(spec.id, index=spec.index, buffer_size=spec.options.buffer_size)
+            async with aclosing(events):
+                async for event in events:
+                    await merged.put(event)
+
+        relays = [asyncio.create_task(relay(spec)) for spec in specs]
+        try:
+            while unfinished:
+                event = await merged.get()
+                if is_last(event):
+                    del unfinished[event["index"]]
+                yield event
+        finally:
+            for task in relays:
+                task.cancel()

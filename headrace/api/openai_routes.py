@@ -1,0 +1,95 @@
+"""The OpenAI routes. Their streams last only as long as the connection."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from headrace.api.gateway import Gateway
+from headrace.api.openai_shapes import Json, Shapes
+from headrace.api.wire import Reply, WhileConnected, error_body, read_request
+from headrace.protocol.errors import HeadraceError, NotFoundError, StreamError, UnavailableError
+from headrace.protocol.events import Event, Result, to_json
+from headrace.protocol.requests import ChatRequest, CompletionRequest, OpenAIRequest
+
+
+def openai_routes(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+    name = gateway.settings.model_name
+    card = {"id": name, "object": "model", "created": gateway.started, "owned_by": "headrace"}
+
+    @routes.post("/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        return WhileConnected(partial(_answer, gateway, *await read_request(http, ChatRequest)))
+
+    @routes.post("/completions")
+    async def completions(http: Request) -> Response:
+        return WhileConnected(partial(_answer, gateway, *await read_request(http, CompletionRequest)))
+
+    @routes.get("/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @routes.get("/models/{model:path}")
+    async def get_model(model: str) -> Json:
+        if model != name:
+            raise NotFoundError(f"This cluster serves only {name!r}.", "model", "model_not_found")
+        return card
+
+    return routes
+
+
+async def _answer(gateway: Gateway, request: OpenAIRequest, size: int, reply: Reply) -> None:
+    async with gateway.run(request, size) as (specs, events):
+        shapes = Shapes(
+            isinstance(request, ChatRequest), gateway.settings.model_name, specs, gateway.tokenizer
+        )
+        results = [Result(spec.id, spec.index) for spec in specs]
+        if request.stream:
+            await _stream(request, shapes, results, events, reply)
+            return
+        async for event in events:
+            _record(results, event)
+        await reply.json(shapes.whole(results, request.n or 1), _headers(results))
+
+
+async def _stream(
+    request: OpenAIRequest, shapes: Shapes, results: list[Result], events: AsyncIterator[Event], reply: Reply
+) -> None:
+    ending = "data: [DONE]\n\n"
+    try:
+        async for event in events:
+            _record(results, event)
+            if event["type"] == "start":
+                continue
+            if not reply.is_streaming:  # only now is the replica known
+                await reply.start(_headers(results))
+                if shapes.is_chat:
+                    await reply.write("".join(_data(shapes.opening(result.index)) for result in results))
+            if event["type"] == "tokens":
+                await reply.write(_data(shapes.chunk(event["index"], event["text"], event["tokens"])))
+            elif event["type"] == "end":
+                await reply.write(_data(shapes.chunk(event["index"], "", [], event["finish_reason"])))
+        if request.stream_options and request.stream_options.include_usage:
+            ending = _data(shapes.usage_chunk(results, request.n or 1)) + ending
+    except HeadraceError as error:
+        if not reply.is_streaming:
+            raise
+        ending = _data(error_body(error)) + ending
+    await reply.write(ending, last=True)
+
+
+def _record(results: list[Result], event: Event) -> None:
+    if event["type"] == "error":
+        kind = UnavailableError if event["code"] == UnavailableError.code else StreamError
+        raise kind(event["message"], code=event["code"])
+    results[event["index"]].add(event)
+
+
+def _headers(results: list[Result]) -> dict[str, str]:
+    replica = next((result.replica for result in results if result.replica), "")
+    return {"x-headrace-replica": replica, "x-request-id": results[0].id}
+
+
+def _data(content: Json) -> str:
+    return f"data: {to_json(content)}\n\n"

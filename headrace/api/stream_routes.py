@@ -1,0 +1,65 @@
+"""The native routes. Their streams outlive the connection, and can be read again."""
+
+import re
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from headrace.api.gateway import Gateway
+from headrace.api.wire import Reply, WhileConnected, read_request
+from headrace.protocol.errors import InvalidRequestError, NotFoundError
+from headrace.protocol.events import Result, to_json
+from headrace.protocol.requests import StreamRequest
+
+
+def stream_routes(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(prefix="/v1/streams")
+
+    @routes.post("")
+    async def submit(http: Request) -> dict[str, Any]:
+        specs = await gateway.submit(*await read_request(http, StreamRequest))
+        return {"streams": [spec.id for spec in specs]}
+
+    @routes.get("/{stream_id}/events")
+    async def events(stream_id: str, http: Request) -> Response:
+        # The header wins: an EventSource that reconnects sends it beside its original URL.
+        after = http.headers.get("last-event-id") or http.query_params.get("after") or "-1"
+        if not re.fullmatch("-1|[0-9]{1,9}", after):
+            raise InvalidRequestError("`after` and Last-Event-ID must be an event's seq.", "after")
+        spec = await gateway.store.spec(_checked(stream_id))
+
+        async def answer(reply: Reply) -> None:
+            await reply.start({})
+            reading = gateway.reader.events(stream_id, int(after), spec.index, spec.options.buffer_size)
+            async with aclosing(reading):
+                async for event in reading:
+                    await reply.write(f"id: {event['seq']}\ndata: {to_json(event)}\n\n")
+            await reply.write("", last=True)
+
+        return WhileConnected(answer)
+
+    @routes.get("/{stream_id}")
+    async def get_stream(stream_id: str) -> Response:
+        return _describe(await gateway.store.result(_checked(stream_id)))
+
+    @routes.delete("/{stream_id}")
+    async def cancel(stream_id: str) -> Response:
+        await gateway.cancel([_checked(stream_id)])
+        return _describe(await gateway.store.result(stream_id))
+
+    return routes
+
+
+def _checked(stream_id: str) -> str:
+    """An id becomes part of a Redis key."""
+    if not re.fullmatch("[0-9a-f]{32}", stream_id):
+        raise NotFoundError("There is no such stream: an id has 32 hexadecimal digits.")
+    return stream_id
+
+
+def _describe(result: Result) -> Response:
+    fields = {name: getattr(result, name) for name in Result.__slots__}
+    return JSONResponse(fields | {"state": result.state, "usage": asdict(result.usage)})

@@ -1,0 +1,112 @@
+"""Request bodies in, and replies out that stop when their caller leaves."""
+
+import asyncio
+import codecs
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+import fastapi
+from pydantic import ValidationError
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, TooLargeError
+from headrace.protocol.requests import MAX_KEY_LENGTH, Request, explain
+
+MAX_BODY_BYTES = 8 << 20
+_KEEP_ALIVE_S = 15
+Body = TypeVar("Body", bound=Request)
+
+
+async def read_request(http: fastapi.Request, kind: type[Body]) -> tuple[Body, int]:
+    """The request and its size in bytes."""
+    body = bytearray()
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise TooLargeError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+    try:
+        request = kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        raise InvalidRequestError(*explain(error, "The request body")) from None
+    if not (request.context_key or request.prompt_cache_key):
+        request.context_key = http.headers.get("x-session-id", "")
+        if len(request.context_key) > MAX_KEY_LENGTH:
+            raise InvalidRequestError(f"The header x-session-id is over {MAX_KEY_LENGTH} characters.")
+    return request, len(body)
+
+
+def error_body(error: HeadraceError) -> dict[str, Any]:
+    kind = (
+        "server_error"
+        if error.status >= 500
+        else "rate_limit_error"
+        if error.status == 429
+        else "invalid_request_error"
+    )
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: HeadraceError) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "2"}}
+    return JSONResponse(error_body(error), error.status, headers.get(error.status))
+
+
+class Reply:
+    """Either one JSON object, or `start` and then server-sent events."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.is_streaming = False
+
+    async def json(self, content: Any, headers: Mapping[str, str]) -> None:
+        response = JSONResponse(content, headers=headers)
+        await self._send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+        await self._send({"type": "http.response.body", "body": response.body})
+
+    async def start(self, headers: Mapping[str, str]) -> None:
+        fixed = {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        raw = [(name.encode(), value.encode()) for name, value in {**fixed, **headers}.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        self.is_streaming = True
+
+    async def write(self, text: str, last: bool = False) -> None:
+        self.is_streaming = not last
+        await self._send({"type": "http.response.body", "body": _on_one_line(text), "more_body": not last})
+
+
+def _on_one_line(text: str) -> bytes:
+    """Escapes the characters that JSON allows raw, but that `splitlines` takes for line ends."""
+    return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085").encode()
+
+
+class WhileConnected(Response):
+    """Runs `answer`, and cancels it if the caller disconnects."""
+
+    def __init__(self, answer: Callable[[Reply], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        reply = Reply(send)
+        answering = asyncio.create_task(self._answer(reply))
+        tasks = [answering, asyncio.create_task(disconnect())]
+        try:
+            while not (await asyncio.wait(tasks, timeout=_KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED))[
+                0
+            ]:
+                if reply.is_streaming:
+                    await reply.write(": keep-alive\n\n")
+            if answering.done():
+                answering.result()
+        finally:
+            for task in tasks:
+                task.cancel()

@@ -1,0 +1,49 @@
+"""`headrace serve`"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from headrace.cli.flags import with_setting_flags
+from headrace.cli.starting import started
+from headrace.protocol.errors import UnavailableError
+from headrace.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from headrace.deploy.cluster import Cluster
+
+
+@with_setting_flags
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(envvar="HEADRACE_CONFIG", help="A YAML file of settings.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve a model until Ctrl-C.
+
+    Each flag is also a variable (HEADRACE_MAX_MODEL_LEN) and a key of the config file (max_model_len).
+    """
+    from headrace.deploy.cluster import last_words
+
+    settings = load_settings(config, **flags)
+    with suppress(KeyboardInterrupt), started(settings) as cluster:
+        print(_banner(settings, cluster), flush=True)
+        cluster.driver.wait()
+        raise UnavailableError(f"The cluster stopped: {last_words(cluster.folder)}")
+
+
+def _banner(settings: Settings, cluster: "Cluster") -> str:
+    replicas = cluster.client.cluster()["replicas"]
+    engine = "{backend} back end ({variant}, {dtype}), threads: {threads}".format(**replicas[0])
+    lines = [f"Model     {settings.model_name}", f"Replicas  {len(replicas)}, {engine}"]
+    if cluster.redis_socket:
+        lines.append(f"Events    redis-cli -s {cluster.redis_socket} psubscribe 'headrace:*'")
+    if not settings.address:
+        lines.append(f"Logs      {cluster.folder}/ray/session_latest/logs/serve")
+    key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if settings.api_key else ""
+    body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'
+    request = f"curl -N {cluster.url}/v1/chat/completions{key} -d '{body}'"
+    return "\n".join([*lines, "", f"Headrace is ready at {cluster.url}. Try:", f"  {request}"])

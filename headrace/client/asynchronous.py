@@ -1,0 +1,166 @@
+"""The client for asyncio programs. The blocking one wraps it."""
+
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from headrace.client.http import HttpTransport
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, StreamError
+from headrace.protocol.events import Event, Result
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8000"
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class AsyncStream:
+    """Iterates over pieces of text. A stream that ends with an error raises StreamError."""
+
+    def __init__(
+        self,
+        transport: HttpTransport,
+        request: dict[str, Any] | None = None,
+        stream_id: str = "",
+        after: int = -1,
+    ) -> None:
+        self._transport, self._request = transport, request
+        self._is_owner = request is not None
+        self._result = Result(stream_id, seq=after)
+        self._events: Any = None
+
+    @property
+    def id(self) -> str:
+        """Empty until the stream has been submitted."""
+        return self._result.id
+
+    @property
+    def text(self) -> str:
+        """The text so far."""
+        return self._result.text
+
+    def __await__(self) -> Any:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if self._request is not None:
+            (self._result.id,) = await self._transport.submit(self._request)
+            self._request = None
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while event := await self.next_event():
+            if event["type"] == "tokens" and event["text"]:
+                return str(event["text"])
+        self._raise_error()
+        raise StopAsyncIteration
+
+    async def next_event(self) -> Event | None:
+        """None after the last event. An `error` event is returned, not raised."""
+        await self
+        self._events = self._events or self._transport.events(self.id, self._result.seq)
+        try:
+            event: Event | None = await anext(self._events, None)
+        except BaseException:
+            self._events = None  # a caller that tries again, after a timeout say, goes on from here
+            raise
+        if event:
+            self._result.add(event)
+        return event
+
+    async def events(self) -> AsyncIterator[Event]:
+        while event := await self.next_event():
+            yield event
+
+    async def result(self) -> Result:
+        """Reads the rest of the stream."""
+        while await self.next_event():
+            pass
+        self._raise_error()
+        return self._result
+
+    async def cancel(self) -> None:
+        """The stream then ends with the reason `cancelled`, unless it had ended already."""
+        await self
+        await self._transport.cancel(self.id)
+
+    async def aclose(self) -> None:
+        """Stops reading. Cancels an open stream, unless it was only attached to."""
+        if self._events is not None:
+            await self._events.aclose()
+        if self._is_owner and self.id and self._result.state in ("queued", "running"):
+            with suppress(HeadraceError):
+                await self.cancel()
+
+    def _raise_error(self) -> None:
+        if error := self._result.error:
+            raise StreamError(error["message"], code=error["code"])
+
+
+class AsyncClient:
+    """Keyword arguments are the fields of `POST /v1/streams`. `api_key` defaults to HEADRACE_API_KEY."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None) -> None:
+        self.address = address
+        self._transport = HttpTransport(address, api_key or os.environ.get("HEADRACE_API_KEY"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._transport.close()
+
+    async def generate(self, prompt: Prompt, **fields: Any) -> Result:
+        """Continues a raw prompt."""
+        async with self.stream(prompt, **fields) as stream:
+            return await stream.result()
+
+    async def chat(self, messages: Messages | str, **fields: Any) -> Result:
+        """Answers a conversation, or one user message."""
+        async with self.stream(messages=messages, **fields) as stream:
+            return await stream.result()
+
+    def stream(
+        self, prompt: Prompt | None = None, *, messages: Messages | str | None = None, **fields: Any
+    ) -> AsyncStream:
+        """One stream, submitted when it is first awaited, entered or read."""
+        is_many = isinstance(prompt, list | tuple) and not all(isinstance(item, int) for item in prompt)
+        if is_many or fields.get("n") not in (None, 1):
+            raise InvalidRequestError("This gives one stream. For several, use submit() and attach().")
+        return AsyncStream(self._transport, _request(prompt, messages, fields))
+
+    async def submit(
+        self,
+        prompt: Prompt | Sequence[Prompt] | None = None,
+        *,
+        messages: Messages | str | None = None,
+        **fields: Any,
+    ) -> list[str]:
+        """The ids of `n` streams for each prompt. They run whether or not anyone reads them."""
+        return await self._transport.submit(_request(prompt, messages, fields))
+
+    def attach(self, stream_id: str, after: int = -1) -> AsyncStream:
+        """Reads a stream from its start, or from the event after the seq `after`."""
+        return AsyncStream(self._transport, stream_id=stream_id, after=after)
+
+    async def cancel(self, stream_id: str) -> None:
+        await self._transport.cancel(stream_id)
+
+    async def cluster(self) -> dict[str, Any]:
+        """The content of `GET /v1/cluster`."""
+        return await self._transport.cluster()
+
+
+def _request(prompt: Any, messages: Messages | str | None, fields: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    return {"prompt": prompt, "messages": messages, **fields}

@@ -1,0 +1,123 @@
+"""The native routes, from the caller's side."""
+
+import asyncio
+import ipaddress
+import json
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from headrace.protocol.errors import InvalidRequestError, UnavailableError, error_for_status
+from headrace.protocol.events import Event, is_last
+
+_PATIENCE_S = 15  # for a dropped stream to be reachable again
+
+
+def is_loopback(url: str) -> bool:
+    host = httpx.URL(url).host
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class HttpTransport:
+    def __init__(self, address: str, api_key: str | None) -> None:
+        try:
+            url = httpx.URL(address)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+            raise InvalidRequestError(f"The address must look like http://HOST:PORT, not {address!r}.")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InvalidRequestError("An API key is printable ASCII.")
+        self._address = address
+        self._http = httpx.AsyncClient(
+            base_url=address.rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+            timeout=httpx.Timeout(60, connect=5),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30),
+            trust_env=not is_loopback(address),  # a proxy cannot reach this machine's loopback
+        )
+
+    async def submit(self, request: dict[str, Any]) -> list[str]:
+        try:
+            body = json.dumps(request, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"The request cannot be written as JSON: {error}") from None
+        stream_ids: list[str] = (await self._call("POST", "/v1/streams", body))["streams"]
+        return stream_ids
+
+    async def cancel(self, stream_id: str) -> None:
+        await self._call("DELETE", _path(stream_id))
+
+    async def cluster(self) -> dict[str, Any]:
+        return await self._call("GET", "/v1/cluster")
+
+    async def events(self, stream_id: str, after: int) -> AsyncGenerator[Event, None]:
+        """Connects again, from the last event, when the connection drops."""
+        failing_since = last = None
+        while last is None:
+            try:
+                async with self._http.stream(
+                    "GET", f"{_path(stream_id)}/events", params={"after": after}
+                ) as reply:
+                    await self._check(reply)
+                    async for line in reply.aiter_lines():
+                        failing_since = None
+                        if line.startswith("data:"):
+                            event = json.loads(line[5:])
+                            after = event["seq"]
+                            if is_last(event):
+                                last = event  # held until the reply is read out, which keeps the connection
+                            else:
+                                yield event
+                break
+            except (httpx.TransportError, UnavailableError) as error:
+                failing_since = failing_since or time.monotonic()
+                if time.monotonic() - failing_since > _PATIENCE_S:
+                    raise self._unreachable(error) from error
+                await asyncio.sleep(0.2)
+        if last:
+            yield last
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _call(self, method: str, path: str, body: str | None = None) -> dict[str, Any]:
+        try:
+            reply = await self._http.request(
+                method, path, content=body, headers={"content-type": "application/json"}
+            )
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from error
+        await self._check(reply)
+        content: dict[str, Any] = reply.json()
+        return content
+
+    async def _check(self, reply: httpx.Response) -> None:
+        if reply.is_success and reply.headers.get("content-type", "").startswith(
+            ("application/json", "text/event")
+        ):
+            return
+        kind = error_for_status(reply.status_code)
+        try:
+            error = json.loads(await reply.aread())["error"]
+            raise kind(error["message"], error["param"], error["code"])
+        except (ValueError, KeyError, TypeError):
+            raise kind(
+                f"{self._address} answered HTTP {reply.status_code}, but not as Headrace does."
+            ) from None
+
+    def _unreachable(self, error: Exception) -> UnavailableError:
+        code = "not_listening" if isinstance(error, httpx.ConnectError) else None
+        return UnavailableError(
+            f"Cannot reach {self._address}: {str(error) or type(error).__name__}", code=code
+        )
+
+
+def _path(stream_id: str) -> str:
+    return f"/v1/streams/{quote(stream_id, safe='')}"

@@ -1,0 +1,150 @@
+"""Drives the engine in its own thread, and hands what it produces to the publisher."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+from headrace.engine.engine import Engine, Output
+from headrace.protocol.blocks import BLOCK_SIZE
+from headrace.protocol.cluster import ReplicaStatus, Report
+from headrace.protocol.errors import InvalidRequestError
+from headrace.replica.generation import Generation
+from headrace.replica.publisher import Publisher
+from headrace.streams.store import Store
+from headrace.streams.writer import Writer
+from headrace.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, store: Store, cluster_id: str, replica_id: str, node: str
+    ) -> None:
+        self._engine, self._tokenizer, self._store = engine, tokenizer, store
+        backend = engine.runner.backend
+        self._status = ReplicaStatus(
+            id=replica_id,
+            node=node,
+            pid=os.getpid(),
+            backend=backend.name,
+            variant=backend.variant,
+            dtype=backend.dtype,
+            threads=engine.config.threads,
+            kv_cache_tokens=engine.pool.num_blocks * BLOCK_SIZE,
+        )
+        self._load: dict[str, int] = {}
+        self._block_changes: dict[bytes, bool] = {}
+        self._generations: dict[str, Generation] = {}  # those in the engine, by sequence id
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._publisher = Publisher(Writer(store.keyspace), cluster_id, self._report, self._drop)
+        self._stopping = False
+        self._crash: Future[None] = Future()
+        self._crashed = asyncio.wrap_future(self._crash)
+        for name, loop in (("engine", self._step_forever), ("publisher", self._publisher.run)):
+            threading.Thread(target=self._guard, args=(loop,), name=name, daemon=True).start()
+
+    async def run(self, stream_id: str) -> None:
+        """Takes a stream over and waits until it is done with it. Cancelling this ends only the wait."""
+        self.check_health()
+        claim = await self._store.claim(stream_id)
+        if claim is None:
+            return
+        if claim.spec.fingerprint != self._engine.runner.info.fingerprint:
+            await self._store.fail(stream_id, "model_changed", "The stream was submitted to another model.")
+            return
+        began = time.monotonic() - max(time.time() - claim.spec.created, 0)
+        generation = Generation(claim, self._tokenizer, began)
+        self._commands.put(partial(self._start, generation))
+        over = asyncio.wrap_future(generation.over)
+        await asyncio.wait([over, self._crashed], return_when=asyncio.FIRST_COMPLETED)
+        self.check_health()
+
+    def check_health(self) -> None:
+        if self._crash.done():
+            self._crash.result()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._commands.put(lambda: None)
+        self._publisher.stop()
+
+    def _guard(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except Exception as error:
+            logger.exception("The replica has failed.")
+            self.stop()
+            self._crash.set_exception(error)
+
+    def _step_forever(self) -> None:
+        engine = self._engine
+        while not self._stopping:
+            if not engine.sequences:
+                self._commands.get()()
+            while not self._commands.empty():
+                self._commands.get()()
+            chunks, admitted = engine.schedule()
+            if admitted:
+                with self._publisher.updating():
+                    for sequence in admitted:
+                        self._generations[sequence.id].place(self._status.id, time.monotonic())
+                    self._note_load()
+            outputs = engine.collect(engine.launch(chunks)) if chunks else []
+            with self._publisher.updating():
+                now = time.monotonic()
+                for output in outputs:
+                    self._deliver(output, now)
+                self._note_load()
+
+    def _start(self, generation: Generation) -> None:
+        with self._publisher.updating() as generations:
+            generations.add(generation)
+            try:
+                self._engine.add(generation.sequence)
+                self._generations[generation.sequence.id] = generation
+            except InvalidRequestError as error:
+                generation.fail(error.code, error.message)
+
+    def _deliver(self, output: Output, now: float) -> None:
+        generation = self._generations[output.sequence.id]
+        if output.token_id is None:
+            generation.fail("invalid_logits", "The model's logits were not numbers.")
+        else:
+            generation.add(output.token_id, output.logprobs, now)
+        if generation.ended:
+            self._abort(generation)
+
+    def _drop(self, generation: Generation) -> None:
+        self._commands.put(partial(self._abort, generation))
+
+    def _abort(self, generation: Generation) -> None:
+        self._engine.abort(generation.sequence.id)
+        self._generations.pop(generation.sequence.id, None)
+
+    def _note_load(self) -> None:
+        """Copies what a report needs, since only the engine's thread may look at the engine."""
+        engine = self._engine
+        self._block_changes |= engine.pool.take_changes()
+        self._load = {
+            "running": len(engine.scheduler.running),
+            "queued": len(engine.scheduler.waiting),
+            "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
+            "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,
+        }
+
+    def _report(self) -> Report:
+        changes, self._block_changes = self._block_changes, {}
+        return Report(
+            replace(self._status, **self._load),  # type: ignore[arg-type]
+            self._engine.runner.info,
+            stored=[block_hash.hex() for block_hash, stored in changes.items() if stored],
+            evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],
+        )

@@ -1,0 +1,123 @@
+"""Every setting of a cluster. Each is a flag, a HEADRACE_* variable and a key of the YAML config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_core import from_json
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from headrace.protocol.blocks import BLOCK_SIZE
+from headrace.protocol.errors import StartupError
+from headrace.protocol.requests import Options, explain
+from headrace.streams.keys import Keyspace
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+JsonOptions = Annotated[
+    Options, NoDecode, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="HEADRACE_",
+        env_ignore_empty=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+    )
+
+    model: str = Field(DEFAULT_MODEL, min_length=1)
+    """A Hugging Face Hub id, or a folder."""
+    served_model_name: str | None = None
+    """The model's name in requests and replies. Default: the value of --model."""
+    replicas: int = Field(1, ge=1)
+    """Copies of the model."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback it needs --api-key or --allow-unauthenticated."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    api_key: SecretStr | None = None
+    """A bearer token that every route but /health and /ready asks for."""
+    allow_unauthenticated: bool = False
+    """Listen beyond loopback without an API key."""
+    address: str | None = None
+    """An existing Ray cluster that this machine is a node of: 'auto' or HOST:PORT. Default: an embedded one."""
+    redis_url: SecretStr | None = None
+    """redis://, rediss:// or unix://. Default: an embedded Redis."""
+    namespace: str = Field("default", pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    """Keeps clusters that share a Redis or a Ray cluster apart."""
+    stream_ttl_s: int = Field(600, ge=10, le=2**30)
+    """How long a finished stream can still be read."""
+
+    backend: Literal["auto", "cpu", "reference"] = "auto"
+    """cpu is the C++ kernels; reference is plain torch, on a GPU where there is one."""
+    dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
+    """The number format. The cpu back end runs bfloat16 and int16; auto takes the faster on this CPU."""
+    cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
+    """The instruction set of the cpu back end. Default: the best that this CPU has."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Compute threads of each replica. Default: an equal share of the cores."""
+    max_model_len: int | None = Field(None, ge=2)
+    """The most tokens of prompt and output together. Default: the model's context."""
+    max_prompt_ratio: float = Field(0.9, ge=0, le=1)
+    """The share of the context that a prompt may take; 0 leaves only the context's own limit."""
+    kv_cache_tokens: int | None = Field(None, ge=BLOCK_SIZE)
+    """The size of each replica's KV cache. Default: an eighth of the memory, at most 4 GiB."""
+    max_num_seqs: int = Field(64, ge=1)
+    """Streams that one replica runs at once."""
+    max_num_batched_tokens: int = Field(512, ge=1)
+    """The most tokens that one step computes."""
+    max_queued_streams: int = Field(1024, ge=0)
+    """Streams that may wait for a replica. More get HTTP 429."""
+    override_generation_config: JsonOptions = Field(default_factory=Options)
+    """Defaults for request fields, as JSON, over those of the model's generation config."""
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        text = "x" if key is None else key.get_secret_value()
+        if not (text and text.isascii() and text.isprintable() and " " not in text):
+            raise ValueError("must be printable ASCII without spaces, and not empty")
+        return key
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    def keyspace(self) -> Keyspace:
+        if self.redis_url is None:
+            raise StartupError("This deployment needs `redis_url`.")
+        return Keyspace(self.redis_url.get_secret_value(), self.namespace, self.stream_ttl_s)
+
+
+def load_settings(config: Path | str | None = None, **given: Any) -> Settings:
+    """Arguments win over the environment, and the environment over the YAML file `config`."""
+    try:
+        stated = Settings(**{name: value for name, value in given.items() if value is not None})
+        if config is None:
+            return stated
+        return Settings(
+            **_read_config(Path(config)) | {name: getattr(stated, name) for name in stated.model_fields_set}
+        )
+    except ValidationError as error:
+        raise StartupError(f"Setting {explain(error, 'the settings')[0]}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # without its excerpt of the file, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(content or {}, dict):
+        raise StartupError(f"{path} must hold `setting: value` lines.")
+    return {
+        str(name).replace("-", "_"): value for name, value in (content or {}).items() if value is not None
+    }

@@ -1,0 +1,34 @@
+-- Appends events to many streams' logs, and publishes them.
+-- KEYS: state, log and ids of each stream.
+-- ARGV: the TTL of an open and of a finished stream; then for each stream its channel, attempt
+--       token, first seq, ids offset, ids, text length, whether it ends, event count and events.
+-- Returns each stream's last seq, or -1 where the attempt is no longer the stream's writer.
+local lasts, at = {}, 3
+for k = 1, #KEYS, 3 do
+  local state, log, ids = KEYS[k], KEYS[k + 1], KEYS[k + 2]
+  local channel, attempt, first, ids_offset, new_ids, text_length, ends, count = unpack(ARGV, at, at + 7)
+  first, count = tonumber(first), tonumber(count)
+  local owner, last, done = unpack(redis.call('HMGET', state, 'attempt', 'last', 'done'))
+  last = owner == attempt and tonumber(last) or -1
+
+  -- A script does not roll back, so a write is checked whole before any of it is applied.
+  if last >= 0 and not done and first <= last + 1 then
+    if first + count - 1 > last then
+      for seq = last + 1, first + count - 1 do
+        local event = ARGV[at + 8 + seq - first]
+        redis.call('XADD', log, string.format('%d-0', seq + 1), 'event', event)
+        redis.call('PUBLISH', channel, event)
+      end
+      last = first + count - 1
+      redis.call('HSET', state, 'last', last, 'text_length', text_length)
+    end
+    if #new_ids > 0 then redis.call('SETRANGE', ids, ids_offset, new_ids) end
+    if ends == '1' then redis.call('HSET', state, 'done', 1) end
+    for _, key in ipairs({state, log, ids}) do
+      redis.call('EXPIRE', key, ends == '1' and ARGV[2] or ARGV[1])
+    end
+  end
+  lasts[#lasts + 1] = last
+  at = at + 8 + count
+end
+return lasts

@@ -1,0 +1,98 @@
+"""Reads a stream whole: live from pub/sub, and from the log whenever that may have lost something."""
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from headrace.protocol.errors import NotFoundError, UnavailableError
+from headrace.protocol.events import Event, is_last, make_event
+from headrace.streams.store import PAGE_EVENTS, Store
+from headrace.streams.subscriber import Subscriber
+
+
+class _Inbox:
+    def __init__(self, size: int, silence_s: float) -> None:
+        self.messages: deque[bytes] = deque()
+        self.behind = False  # the log may hold events that `messages` does not
+        self._size, self._silence_s = size, silence_s
+        self._news = asyncio.Event()
+        self._heard = False
+        self._timer = asyncio.get_running_loop().call_later(silence_s, self._tick)
+
+    def put(self, message: bytes | None) -> None:
+        if message is None or len(self.messages) >= self._size:
+            self.behind = True
+        else:
+            self.messages.append(message)
+            self._heard = True
+        self._news.set()
+
+    async def wait(self) -> None:
+        self._news.clear()
+        await self._news.wait()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        if not self._heard:  # a lost last message leaves no gap to notice
+            self.put(None)
+        self._heard = False
+        self._timer = asyncio.get_running_loop().call_later(self._silence_s, self._tick)
+
+
+class Reader:
+    def __init__(
+        self, store: Store, subscriber: Subscriber, silence_s: float = 1.0, patience_s: float = 10.0
+    ) -> None:
+        self._store, self._subscriber = store, subscriber
+        self._silence_s, self._patience_s = silence_s, patience_s
+
+    async def events(
+        self, stream_id: str, after: int = -1, index: int = 0, buffer_size: int = 100
+    ) -> AsyncGenerator[Event, None]:
+        """Every event after seq `after`, once and in order. A stream that is lost ends with an error."""
+        try:
+            async with aclosing(self._follow(stream_id, after, buffer_size)) as events:
+                async for event in events:
+                    after, index = event["seq"], event["index"]
+                    yield event
+        except NotFoundError:
+            yield make_event("error", after + 1, index, code="stream_lost", message="Redis no longer has it.")
+        except UnavailableError as error:
+            yield make_event("error", after + 1, index, code=error.code, message=error.message)
+
+    async def _follow(self, stream_id: str, after: int, buffer_size: int) -> AsyncGenerator[Event, None]:
+        inbox = _Inbox(buffer_size, self._silence_s)
+        failing_since = None
+        try:
+            with self._subscriber.listen(self._store.keyspace.channel(stream_id), inbox.put):
+                while True:
+                    if inbox.messages:
+                        event = json.loads(inbox.messages.popleft())
+                        inbox.behind |= event["seq"] > after + 1
+                        events, ended = [event] if event["seq"] == after + 1 else [], False
+                    elif inbox.behind:
+                        inbox.behind = False
+                        try:
+                            events, ended = await self._store.read(stream_id, after)
+                        except UnavailableError:
+                            failing_since = failing_since or time.monotonic()
+                            if time.monotonic() - failing_since > self._patience_s:
+                                raise
+                            continue
+                        failing_since = None
+                        inbox.behind |= len(events) == PAGE_EVENTS
+                    else:
+                        await inbox.wait()
+                        continue
+                    for event in events:
+                        after = event["seq"]
+                        yield event
+                    if is_last(events[-1]) if events else ended:
+                        return
+        finally:
+            inbox.close()
