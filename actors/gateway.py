@@ -46,7 +46,7 @@ class GatewayActor:
             config = uvicorn.Config(
                 self._app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75, ws="none"
             )
-            serving = _Listener(config).serve([bind(settings.host, settings.port)])
+            serving = _Listener(config).serve([bind(settings)])
             self._listening = asyncio.create_task(serving, context=contextvars.Context())
         gc.freeze()
 

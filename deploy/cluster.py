@@ -56,7 +56,7 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
         client = stack.enter_context(
-            Client(url, api_key=settings.api_key and settings.api_key.get_secret_value())
+            Client(url, api_key=_reveal(settings.api_key) if settings.api_key else None)
         )
         _await_replicas(client, settings.replicas)
         yield Cluster(url, client, folder, None if settings.redis_url else redis_socket(folder), driver)

@@ -91,7 +91,12 @@ def _deploy(
     application = build(settings, listen=True)
     tell(progress=f"Loading {settings.model_name}")
     serve.start(proxy_location="Disabled")  # a Serve that is already running stays as it is
-    serve.run(application, name=name, route_prefix=None)
+    try:
+        serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:  # its own message may only name the deployment
+        deployments = serve.status().applications[name].deployments.values()
+        failures = [each.message for each in deployments if each.status == "DEPLOY_FAILED"]
+        raise RuntimeError(failures[0] if failures else error) from error
 
 
 def _one_line(error: Exception) -> str:

@@ -21,6 +21,7 @@ def private_ray_environment(folder: Path) -> dict[str, str]:
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",  # each Serve replica opens a gRPC port on all interfaces
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback, on Linux too
+        "RAY_worker_niceness": "0",  # by default any other program outranks the replicas
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

@@ -1,6 +1,5 @@
 """Finds the usual mistakes before Ray starts, so that each is one line within seconds."""
 
-import ipaddress
 import socket
 from urllib.parse import urlsplit
 
@@ -14,11 +13,8 @@ from headrace.settings import Settings
 
 def check_listener(settings: Settings) -> int:
     """Returns the port, which differs from the setting where that is 0."""
-    with bind(settings.host, settings.port) as listener:
-        host, port = listener.getsockname()[:2]
-    if not (ipaddress.ip_address(host).is_loopback or settings.api_key or settings.allow_unauthenticated):
-        raise StartupError(f"Listening on {settings.host} needs --api-key, or else --allow-unauthenticated.")
-    return int(port)
+    with bind(settings) as listener:
+        return int(listener.getsockname()[1])
 
 
 def check_redis(settings: Settings) -> None:

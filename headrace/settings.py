@@ -44,7 +44,7 @@ class Settings(BaseSettings):
     allow_unauthenticated: bool = False
     """Listen beyond loopback without an API key."""
     address: str | None = None
-    """An existing Ray cluster that this machine is a node of: 'auto' or HOST:PORT. Default: an embedded one."""
+    """A Ray cluster that this machine is a node of: 'auto' or HOST:PORT. Default: an embedded one."""
     redis_url: SecretStr | None = None
     """redis://, rediss:// or unix://. Default: an embedded Redis."""
     namespace: str = Field("default", pattern=r"^[A-Za-z0-9_.-]{1,64}$")

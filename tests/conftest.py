@@ -1,9 +1,17 @@
+import secrets
+import tempfile
 from pathlib import Path
 
+import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
+from headrace.deploy.cluster import run_cluster
+from headrace.deploy.redis_server import redis_socket, start_redis
 from headrace.models.files import fetch_model
+from headrace.settings import Settings
+from headrace.streams.keys import Keyspace
+from tests.serving import MODEL
 from tests.tiny_models import save_tiny_llama
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
@@ -28,3 +36,36 @@ def tiny_model(tmp_path_factory) -> Path:
 def smollm() -> Path:
     """The folder of SmolLM2-135M-Instruct, downloaded on first use."""
     return fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        server = start_redis(Path(folder))
+        yield f"unix://{redis_socket(Path(folder))}"
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def keyspace(redis_url):
+    return Keyspace(redis_url, namespace=secrets.token_hex(4))
+
+
+@pytest.fixture(scope="session")
+def cluster(smollm):
+    """Two replicas of SmolLM2-135M with a context of 1,024, on an embedded Ray and Redis."""
+    settings = Settings(model=str(smollm), served_model_name=MODEL, replicas=2, port=0, max_model_len=1024)
+    with run_cluster(settings) as running:
+        yield running
+
+
+@pytest.fixture
+def http(cluster):
+    with httpx.Client(base_url=cluster.url, timeout=120, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

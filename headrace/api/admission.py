@@ -21,7 +21,7 @@ from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_OPENAI_DEFAULTS = {"stream_partial_tokens": True, "include_timing": False}
+_OPENAI_DEFAULTS: dict[str, Any] = {"stream_partial_tokens": True, "include_timing": False}
 Part = TypeVar("Part", SamplingParams, StreamOptions)
 
 
@@ -104,16 +104,15 @@ class Admission:
     def _encode(self, request: Request, model: ModelInfo) -> Iterable[list[int]]:
         source = request.source()
         if isinstance(source[0], Message):
-            messages = cast(list[Message], source)
-            self._check_characters(sum(message.num_characters for message in messages), "messages", model)
-            ids = self._template.encode([message.for_template() for message in messages])
+            self._check_characters(sum(message.num_characters for message in source), "messages", model)
+            ids = self._template.encode([message.for_template() for message in source])
             yield self._checked(ids, "messages", model)
             return
         if (count := len(source) * (request.n or 1)) > MAX_STREAMS:
             raise InvalidRequestError(
                 f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"
             )
-        for prompt in cast(list[str | list[int]], source):
+        for prompt in source:
             if isinstance(prompt, str) and prompt:
                 self._check_characters(len(prompt), "prompt", model)
                 prompt = self.tokenizer.encode(prompt)

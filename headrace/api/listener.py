@@ -1,18 +1,27 @@
 """The gateway's own listening socket."""
 
+import ipaddress
 import os
 import socket
 
 from headrace.protocol.errors import StartupError
+from headrace.settings import Settings
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise StartupError(f"Cannot listen on {host!r}: there is no such host.") from None
+    if not (
+        ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.allow_unauthenticated
+    ):
+        raise StartupError(f"Listening on {host} needs --api-key, or else --allow-unauthenticated.")
+    try:
         listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "there is no such host"
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
         raise StartupError(
             f"Cannot listen on {host} port {port}: {cause}. Change --host or --port."
         ) from None

@@ -138,7 +138,7 @@ class Request(Options):
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
     is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return prompt if is_many else [prompt]  # type: ignore[no-any-return]
+    return prompt if is_many else [prompt]
 
 
 class StreamRequest(Request):

@@ -1,5 +1,6 @@
 """Creates, claims, reads and ends streams, from an event loop."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -19,6 +20,7 @@ from headrace.streams.keys import OPEN_TTL_S, Keyspace
 from headrace.streams.scripts import FENCED, Claim, Write, append_arguments, script, unpack_ids
 
 PAGE_EVENTS = 256
+_TIMEOUT_S = 5
 
 
 class Page(NamedTuple):
@@ -32,8 +34,9 @@ class Store:
     def __init__(self, keyspace: Keyspace) -> None:
         self.keyspace = keyspace
         # One retry replaces a connection that was dropped while idle. Every script may run twice.
+        # No socket timeout: redis-py's is asyncio.wait_for, which on Python 3.11 can swallow a cancellation.
         pool = BlockingConnectionPool.from_url(
-            keyspace.url, protocol=2, max_connections=8, retry=Retry(NoBackoff(), 1)
+            keyspace.url, protocol=2, max_connections=8, socket_timeout=None, retry=Retry(NoBackoff(), 1)
         )
         self.redis = Redis.from_pool(pool)
         names = ("create", "claim", "append", "read", "renew")
@@ -119,7 +122,10 @@ class Store:
 
 async def _asking(call: Any) -> Any:
     try:
-        return await call
+        async with asyncio.timeout(_TIMEOUT_S):
+            return await call
+    except TimeoutError as error:
+        raise UnavailableError(f"Redis gave no answer within {_TIMEOUT_S} s.") from error
     except RedisError as error:
         raise UnavailableError(f"Redis failed: {error}") from error
 

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
+
+.PHONY: run test lint bench setup redis
+
+# Flags go in ARGS: make run ARGS="--replicas 2"
+run: setup
+	@exec $(BIN)/headrace serve $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+setup: $(INSTALLED) redis
+
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard headrace/ops/cpu/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+redis:
+	@if command -v redis-server >/dev/null || command -v valkey-server >/dev/null; then :; \
+	elif command -v apt-get >/dev/null; then \
+		$(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y redis-server; \
+	elif command -v dnf >/dev/null; then $(SUDO) dnf install -y redis; \
+	elif command -v brew >/dev/null; then brew install redis; \
+	else echo "Install redis-server or valkey-server, then run make again." >&2; exit 1; fi

@@ -1,0 +1,135 @@
+import ipaddress
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headrace import Client
+from headrace.deploy.environment import private_ray_environment
+from headrace.deploy.processes import end_session
+from tests.cli.running import HEADRACE, free_port, run, survivors
+from tests.serving import eventually
+
+
+@contextmanager
+def serving(*arguments, until="is ready", **options):
+    command = [*HEADRACE, "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    ) as server:
+        try:
+            output = ""
+            while until not in output:
+                line = server.stdout.readline()
+                assert line, output
+                output += line
+            yield server, output
+        finally:
+            server.terminate()
+
+
+def url_in(output):
+    return re.search(r"ready at (\S+)\.", output)[1]
+
+
+def test_it_serves_on_loopback_and_sigterm_leaves_nothing(smollm):
+    with serving("--model", smollm) as (server, output):
+        assert "cpu back end" in output and "slow path" not in output
+        assert Client(url_in(output)).generate("Hi", max_tokens=2).finish_reason == "length"
+        processes = psutil.Process(server.pid).children(recursive=True)
+        for connection in (each for process in processes for each in process.net_connections() if each.raddr):
+            address = ipaddress.ip_address(connection.raddr.ip)
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+        server.terminate()
+        assert server.wait(120) == 0
+    assert len(processes) > 5 and survivors(processes) == []
+    assert not Path(re.search(r"-s (\S+)", output)[1]).parent.exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_start_leaves_nothing(smollm, number):
+    with serving("--model", smollm, until="Loading") as (server, _):
+        processes = psutil.Process(server.pid).children(recursive=True)
+        server.send_signal(number)
+        assert "Traceback" not in server.communicate(timeout=120)[0]
+    eventually(lambda: survivors(processes) == [])
+
+
+def test_a_replica_that_cannot_start_is_one_line_and_leaves_nothing(smollm):
+    with serving("--model", smollm, "--max-model-len", 99999, until="Loading") as (server, _):
+        processes = psutil.Process(server.pid).children(recursive=True)
+        rest = server.stdout.read()
+        assert server.wait() == 1
+    assert rest == "headrace: --max-model-len 99999 is above the model's context of 8192.\n"
+    assert survivors(processes) == []
+
+
+def test_the_usual_mistakes_are_one_line_before_ray_starts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{deaf.getsockname()[1]}"
+        mistakes = [
+            (["--port", taken.getsockname()[1]], "Address already in use"),
+            (["--model", "nobody/no-such-model"], "'nobody/no-such-model' is not a folder"),
+            (["--model", tmp_path], "has no config.json"),
+            (["--redis-url", f"redis://:hunter2@{closed}"], f"Cannot use Redis at {closed}"),
+            (["--redis-url", "hunter2"], "must look like redis://"),
+            (["--address", closed], "Cannot reach Ray"),
+            (["--host", "0.0.0.0"], "needs --api-key"),
+            (["--replicas", "two"], "`replicas` is invalid"),
+        ]
+        for arguments, cause in mistakes:
+            done = run("serve", "--port", 0, *arguments, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+            (line,) = [line for line in done.stderr.splitlines() if not line.startswith("Fetching")]
+            assert done.returncode == 1 and cause in line and "hunter2" not in line
+
+
+@pytest.fixture
+def ray_head():
+    """A head on loopback that offers a GPU, and the environment that reaches it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        environment = private_ray_environment(Path(folder))
+        ray, port = [sys.executable, "-m", "ray.scripts.scripts"], free_port()
+        subprocess.run(
+            [*ray, "get-auth-token", "--generate"], env=environment, check=True, capture_output=True
+        )
+        options = [
+            f"--port={port}",
+            "--num-gpus=1",
+            "--include-dashboard=false",
+            "--object-store-memory=100000000",
+        ]
+        options += [f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0"]
+        head = subprocess.Popen([*ray, "start", "--head", *options], env=environment, start_new_session=True)
+        try:
+            assert head.wait(180) == 0
+            yield f"127.0.0.1:{port}", environment
+        finally:
+            end_session(head.pid)
+
+
+def test_an_existing_cluster_lends_its_gpu_and_outlives_the_deployment(smollm, redis_url, ray_head):
+    address, environment = ray_head
+    program = f"import ray; ray.init({address!r}); print('free', ray.available_resources().get('GPU', 0))"
+
+    def free_gpus():
+        done = subprocess.run(
+            [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+        )
+        return float(re.search(r"free (\S+)", done.stdout)[1])
+
+    arguments = ["--model", smollm, "--address", address, "--redis-url", redis_url, "--namespace", "lent"]
+    with serving(*arguments, env=environment) as (server, output):
+        assert Client(url_in(output)).generate("Hi", max_tokens=2).finish_reason == "length"
+        assert free_gpus() == 0
+        server.send_signal(signal.SIGINT)
+        assert server.wait(120) == 0
+    eventually(lambda: free_gpus() == 1)

@@ -1,0 +1,48 @@
+from tests.cli.running import run
+from tests.serving import user
+
+GREEDY = ["--temperature", 0, "--max-tokens", 10]
+
+
+def test_generate(cluster):
+    expected = cluster.client.chat("Name a café.\nBriefly.", temperature=0, max_tokens=10).text + "\n"
+    assert run("generate", "Name a café.\nBriefly.", "--url", cluster.url, *GREEDY).stdout == expected
+    saved = "Name a café.\r\nBriefly.".encode("utf-8-sig")
+    assert (
+        run("generate", "-", "--url", cluster.url, *GREEDY, input=saved, text=False).stdout.decode()
+        == expected
+    )
+
+
+def test_generate_several_raw(cluster):
+    output = run(
+        "generate", "The sea", "--raw", "-n", 2, "--seed", 1, "--max-tokens", 5, "--url", cluster.url
+    ).stdout
+    first, second = (cluster.client.generate("The sea", seed=seed, max_tokens=5).text for seed in (1, 2))
+    assert output == f"--- 1 of 2 ---\n{first}\n--- 2 of 2 ---\n{second}\n"
+
+
+def test_chat_keeps_the_conversation_and_survives_a_refusal(cluster):
+    done = run(
+        "chat",
+        "--url",
+        cluster.url,
+        *GREEDY,
+        input=f"I am Ada.\n\n{'word ' * 2000}\nWho am I?\n/reset\nI am Ada.\n",
+    )
+    first = cluster.client.chat("I am Ada.", temperature=0, max_tokens=10).text
+    history = [*user("I am Ada."), {"role": "assistant", "content": first}, *user("Who am I?")]
+    second = cluster.client.chat(history, temperature=0, max_tokens=10).text
+    assert done.stdout == f"{first}\n{second}\n{first}\n"
+    assert "the limit is 921" in done.stderr
+
+
+def test_a_refusal_is_one_line(cluster):
+    done = run("generate", "Hi", "--url", cluster.url, "--temperature", -1)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "temperature" in done.stderr
+
+
+def test_status(cluster):
+    output = run("status", "--url", cluster.url).stdout
+    assert all(replica["id"] in output for replica in cluster.client.cluster()["replicas"])

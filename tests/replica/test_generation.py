@@ -1,0 +1,107 @@
+import json
+
+import pytest
+
+from headrace.protocol.events import Result
+from headrace.protocol.spec import StreamOptions
+from headrace.replica.generation import Generation
+from headrace.streams.scripts import Claim
+from headrace.text.tokenizer import Tokenizer
+from tests.serving import make_spec
+
+EOS = 2
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return Tokenizer(smollm)
+
+
+def feed(generation, token_ids, gap=0.0):
+    """Adds tokens `gap` seconds apart, and returns each write that came due."""
+    writes = []
+    generation.sequence.num_cached_tokens = 0
+    for step, token_id in enumerate(token_ids):
+        generation.sequence.token_ids.append(token_id)
+        generation.add(token_id, None, step * gap)
+        if generation.due <= step * gap:
+            writes.append(generation.take_write(step * gap))
+        if generation.ended:
+            break
+    return writes
+
+
+def events_of(writes):
+    return [json.loads(event) for write in writes for event in write.events]
+
+
+def result_of(writes):
+    result = Result("")
+    for event in events_of(writes):
+        result.add(event)
+    return result
+
+
+def start(tokenizer, **fields):
+    return Generation(Claim(make_spec(eos_token_ids=[EOS], **fields), "attempt"), tokenizer, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("options", "gap", "sizes"),
+    [
+        ({}, 0.0, [1, 9]),
+        ({}, 0.011, [1, 4, 4, 1]),
+        ({"batch_size": 1}, 0.0, [1] * 10),
+        ({"batch_size": 4}, 0.0, [1, 4, 4, 1]),
+        ({"max_token_latency_ms": 0}, 0.001, [1] * 10),
+    ],
+)
+def test_the_first_token_goes_at_once_and_later_ones_when_full_or_due(tokenizer, options, gap, sizes):
+    events = events_of(
+        feed(start(tokenizer, max_tokens=10, options=StreamOptions(**options)), range(300, 310), gap)
+    )
+    assert [len(event["tokens"]) for event in events[:-1]] == sizes
+    assert [event["seq"] for event in events] == list(range(1, len(sizes) + 2))
+    assert [token["position"] for event in events[:-1] for token in event["tokens"]] == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason", "text"),
+    [
+        ({}, "eos", "One two three"),
+        ({"options": StreamOptions(skip_special_tokens=False)}, "eos", "One two three<|im_end|>"),
+        ({"max_tokens": 2}, "length", "One two"),
+        ({"max_tokens": 2, "stop": ["two@@"]}, "length", "One two"),
+        ({"stop": ["wo th"]}, "stop", "One t"),
+        ({"stop_token_ids": [1296]}, "stop", "One two"),
+    ],
+)
+def test_endings(tokenizer, fields, reason, text):
+    ids = tokenizer.encode("One two three")
+    assert ids[2] == 1296
+    result = result_of(feed(start(tokenizer, **fields), [*ids, EOS]))
+    assert (result.finish_reason, result.text) == (reason, text)
+
+
+@pytest.mark.parametrize("partial", [True, False])
+def test_another_attempt_goes_on_from_any_token(tokenizer, partial):
+    text = "An owl 🦉 밤 鬱 ENDless, END."
+    ids = tokenizer.encode(text)
+    fields = {"stop": ["END."], "options": StreamOptions(batch_size=1, stream_partial_tokens=partial)}
+    for cut in range(1, len(ids)):
+        first = start(tokenizer, **fields)
+        writes = feed(first, ids[:cut])
+        logged = [token_id for write in writes for token_id in write.token_ids]
+        claim = Claim(first.spec, "next", len(events_of(writes)), logged, writes[-1].text_length)
+        writes += feed(Generation(claim, tokenizer, 0.0), ids[cut:])
+        assert [event["seq"] for event in events_of(writes)] == list(range(1, len(ids) + 2))
+        assert (result_of(writes).text, result_of(writes).token_ids) == (text.removesuffix("END."), ids)
+
+
+def test_a_rewind_sends_the_same_events_again(tokenizer):
+    generation = start(tokenizer, options=StreamOptions(batch_size=1))
+    sent = events_of(feed(generation, [300, 301, 302]))
+    generation.rewind(1)
+    again = generation.take_write(0.0)
+    assert (again.first_seq, events_of([again])) == (2, sent[1:])
+    assert (again.first_token, again.token_ids) == (0, [300, 301, 302])

@@ -1,0 +1,136 @@
+import asyncio
+
+import pytest
+import redis
+
+from headrace.engine.engine import Engine
+from headrace.engine.runner import EngineConfig
+from headrace.protocol.spec import SamplingParams, StreamOptions
+from headrace.replica.worker import Worker
+from headrace.streams.store import Store
+from headrace.text.tokenizer import Tokenizer
+from tests.serving import make_spec, until
+
+pytestmark = pytest.mark.anyio
+
+
+class Bench:
+    """Workers on a tiny model and one Redis. An engine steps only while its `allowance` lasts."""
+
+    def __init__(self, folder, tokenizer, keyspace):
+        self.folder, self.tokenizer, self.store, self.workers = folder, tokenizer, Store(keyspace), []
+
+    def worker(self, allowance=10**9):
+        engine = Engine(self.folder, EngineConfig(threads=1, kv_cache_tokens=1024))
+        engine.allowance, schedule = allowance, engine.schedule
+
+        def rationed():
+            if engine.allowance <= 0:
+                worker._commands.put(worker._commands.get())  # sleeps until the next command
+                return [], []
+            engine.allowance -= 1
+            return schedule()
+
+        engine.schedule = rationed
+        worker = Worker(engine, self.tokenizer, self.store, "cluster", f"replica{len(self.workers)}", "node")
+        self.workers.append(worker)
+        self.fingerprint = engine.runner.info.fingerprint
+        return worker, engine
+
+    async def submit(self, **fields):
+        defaults = {"sampling": SamplingParams(seed=5), "options": StreamOptions(batch_size=1)}
+        spec = make_spec(**{"fingerprint": self.fingerprint} | defaults | fields)
+        await self.store.create([spec])
+        return spec.id
+
+    async def has_tokens(self, stream_id, count):
+        while len((await self.store.result(stream_id)).tokens) < count:
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+async def bench(tiny_model, smollm, keyspace):
+    bench = Bench(tiny_model, Tokenizer(smollm), keyspace)
+    yield bench
+    for worker in bench.workers:
+        worker.stop()
+
+
+def resume(worker, engine):
+    engine.allowance = 10**9
+    worker._commands.put(lambda: None)
+
+
+async def test_a_second_replica_takes_over_token_for_token(bench):
+    (slow, slow_engine), (fast, _) = bench.worker(allowance=7), bench.worker()
+    alone, moved = await bench.submit(), await bench.submit()
+    await fast.run(alone)
+    first_attempt = asyncio.create_task(slow.run(moved))
+    await bench.has_tokens(moved, 7)
+    await fast.run(moved)
+    await first_attempt
+    await until(lambda: not slow_engine.sequences)
+    expected, result = await bench.store.result(alone), await bench.store.result(moved)
+    assert (result.token_ids, result.text, result.replica) == (expected.token_ids, expected.text, "replica1")
+
+
+async def test_a_cancel_reaches_a_silent_stream_and_frees_its_blocks(bench):
+    worker, engine = bench.worker(allowance=3)
+    stream_id = await bench.submit()
+    running = asyncio.create_task(worker.run(stream_id))
+    await bench.has_tokens(stream_id, 3)
+    await bench.store.cancel(stream_id)
+    await running
+    await until(lambda: engine.pool.num_free == engine.pool.num_blocks)
+
+
+async def test_the_stream_outlives_the_call_that_watches_it(bench):
+    worker, engine = bench.worker(allowance=3)
+    stream_id = await bench.submit()
+    running = asyncio.create_task(worker.run(stream_id))
+    await bench.has_tokens(stream_id, 3)
+    running.cancel()
+    resume(worker, engine)
+    await asyncio.wait_for(bench.has_tokens(stream_id, 50), 30)
+
+
+async def test_events_are_sent_again_after_redis_rolls_back_and_drops_connections(bench, keyspace):
+    worker, engine = bench.worker(allowance=3)
+    stream_id = await bench.submit()
+    client = redis.Redis.from_url(keyspace.url)
+    running = asyncio.create_task(worker.run(stream_id))
+    await bench.has_tokens(stream_id, 3)
+    state, log, ids = keyspace.keys(stream_id)
+    kept = client.xrange(log)[:2]
+    with client.pipeline() as rollback:
+        rollback.delete(log, ids).hset(state, "last", 1)
+        for entry_id, fields in kept:
+            rollback.xadd(log, fields, entry_id)
+        rollback.execute()
+    client.client_kill_filter(_type="normal")
+    resume(worker, engine)
+    await running
+    result = await bench.store.result(stream_id)
+    assert [token["position"] for token in result.tokens] == list(range(50))
+    assert client.strlen(ids) == 4 * 50
+
+
+async def test_a_stream_that_cannot_run_fails_alone(bench):
+    worker, _ = bench.worker()
+    ids = [await bench.submit(**fields) for fields in ({"fingerprint": "other"}, {"prompt_ids": [9999]}, {})]
+    await asyncio.gather(*map(worker.run, ids))
+    results = [await bench.store.result(stream_id) for stream_id in ids]
+    assert [result.error and result.error["code"] for result in results] == [
+        "model_changed",
+        "invalid_request",
+        None,
+    ]
+
+
+async def test_a_crash_fails_open_calls_and_the_health_check(bench):
+    worker, engine = bench.worker()
+    engine.launch = lambda chunks: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await worker.run(await bench.submit())
+    with pytest.raises(ZeroDivisionError):
+        worker.check_health()

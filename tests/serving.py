@@ -1,0 +1,51 @@
+"""Shared by the tests of the parts around the engine."""
+
+import asyncio
+import json
+import secrets
+import time
+
+from headrace.protocol.spec import StreamSpec
+
+MODEL = "smollm"
+
+
+def make_spec(**fields):
+    defaults = {
+        "index": 0,
+        "fingerprint": "f",
+        "created": time.time(),
+        "prompt_ids": [1, 2, 3],
+        "max_tokens": 50,
+    }
+    return StreamSpec(id=secrets.token_hex(16), **defaults | fields)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def sse_data(text):
+    """The JSON of each server-sent event. NaN and Infinity fail."""
+    lines = [line[6:] for line in text.splitlines() if line.startswith("data: ") and line != "data: [DONE]"]
+    return [json.loads(line, parse_constant=lambda name: 1 / 0) for line in lines]
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+async def until(condition, timeout=30):
+    async with asyncio.timeout(timeout):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def is_idle(client):
+    state = client.cluster()
+    load = sum(each["running"] + each["queued"] + each["kv_used_tokens"] for each in state["replicas"])
+    return load + state["router"]["queued"] == 0
