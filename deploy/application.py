@@ -29,9 +29,13 @@ _ENVIRONMENT = {
 _UNLIMITED = 100_000  # the router's queue is the bound
 
 
+def live_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def build(settings: Settings, listen: bool = False) -> Application:
     """With `listen`, the gateway runs on the caller's node and listens on the settings' host and port."""
-    share = replica_share(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    share = replica_share(settings, live_nodes())
     settings = settings.model_copy(update={"threads": share.threads})
     cluster_id = secrets.token_hex(8)
     light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}

@@ -16,7 +16,8 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from headrace.deploy.processes import end_session
-from headrace.deploy.redis_server import redis_socket, start_redis
+from headrace.deploy.redis_server import keep_redis_running, redis_socket
+from headrace.deploy.resources import check_free
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
@@ -33,7 +34,7 @@ def main() -> None:
     def clean_up_when_told() -> None:
         sys.stdin.readline()
         try:
-            for step in undo:
+            for step in reversed(undo):
                 step()
         finally:
             end_session(os.getpid())
@@ -56,19 +57,19 @@ def _deploy(
 ) -> None:
     has_own_redis = settings.redis_url is None
     if has_own_redis:
-        start_redis(folder)
+        undo.append(keep_redis_running(folder))
         settings.redis_url = SecretStr(f"unix://{redis_socket(folder)}")
 
     tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
     import ray
     from ray import serve
 
-    from headrace.deploy.application import build
+    from headrace.deploy.application import build, live_nodes
 
     name = f"headrace-{settings.namespace}"
     if settings.address:
         ray.init(settings.address, log_to_driver=False)
-        if has_own_redis and sum(node["Alive"] for node in ray.nodes()) > 1:
+        if has_own_redis and len(live_nodes()) > 1:
             raise StartupError(
                 "A Ray cluster of several nodes needs --redis-url, for a Redis that all can reach."
             )
@@ -76,6 +77,7 @@ def _deploy(
             raise StartupError(
                 f"The cluster already runs the Serve application {name}. Choose another --namespace."
             )
+        check_free(settings, live_nodes(), ray.available_resources())
         undo.append(lambda: serve.delete(name))
     else:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None

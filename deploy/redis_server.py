@@ -2,7 +2,9 @@
 
 import shutil
 import subprocess
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import redis
@@ -45,3 +47,18 @@ def start_redis(folder: Path) -> "subprocess.Popen[bytes]":
             time.sleep(0.02)
     server.kill()
     raise StartupError(f"The embedded Redis did not start (exit status {server.wait()}).")
+
+
+def keep_redis_running(folder: Path) -> Callable[[], None]:
+    """Starts it, and again from its append-only file whenever it dies, until the result is called."""
+    stopping = threading.Event()
+
+    def restart(server: "subprocess.Popen[bytes]") -> None:
+        while True:
+            server.wait()
+            if stopping.wait(0.1):
+                return
+            server = start_redis(folder)
+
+    threading.Thread(target=restart, args=(start_redis(folder),), daemon=True).start()
+    return stopping.set

@@ -27,3 +27,14 @@ def replica_share(settings: Settings, nodes: list[dict[str, float]]) -> Share:
     threads = settings.threads or max(int(fair), 1)
     # Replicas may share a core. Ray takes a fraction only below one, to four places.
     return Share(threads, min(threads, int(fair)) or math.floor(fair * 1e4) / 1e4, 0)
+
+
+def check_free(settings: Settings, nodes: list[dict[str, float]], free: dict[str, float]) -> None:
+    """Serve would wait for the resources for ever, and say nothing."""
+    share = replica_share(settings, nodes)
+    for name, each, flag in (("GPU", share.num_gpus, "--replicas"), ("CPU", share.num_cpus, "--threads")):
+        needed, available = each * settings.replicas, free.get(name, 0)
+        if needed > available + 1e-6:
+            raise StartupError(
+                f"The replicas need {needed:g} {name}s, and Ray has {available:g} free. Lower {flag}."
+            )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.protocol.cluster import Report, Ticket
-from headrace.protocol.errors import QueueFullError, UnavailableError
+from headrace.protocol.errors import InvalidRequestError, NotFoundError, QueueFullError, UnavailableError
 from headrace.protocol.spec import StreamSpec
 from headrace.router.policy import Policy, ReplicaView
 from headrace.router.roster import Roster
@@ -56,7 +56,12 @@ class Dispatcher:
         replicas = self.roster.views()
         if not replicas:
             raise UnavailableError("No replica is ready.")
-        if len(self._open) + len(specs) > sum(each.capacity for each in replicas) + self._max_queued:
+        room = sum(each.capacity for each in replicas) + self._max_queued
+        if len(specs) > room:
+            raise InvalidRequestError(
+                f"The request has {len(specs)} streams; this cluster holds {room}.", "n"
+            )
+        if len(self._open) + len(specs) > room:
             raise QueueFullError(
                 f"The queue has no room for {len(specs)} more: {len(self._open)} streams are open, "
                 f"and --max-queued-streams is {self._max_queued}."
@@ -75,7 +80,7 @@ class Dispatcher:
         """Frees the places of streams that were cancelled while queued."""
         for stream_id in stream_ids:
             if self.queue.pop(stream_id, None):
-                self._open.remove(stream_id)
+                self._open.discard(stream_id)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -85,7 +90,7 @@ class Dispatcher:
     def _dispatch(self) -> None:
         replicas = self.roster.views()
         for entry in list(self.queue.values()):
-            if not any(replica.has_room for replica in replicas):
+            if all(replica.num_open >= replica.capacity for replica in replicas):
                 break
             if replica := self._policy.choose(entry.ticket, replicas):
                 self._policy.open(entry.ticket, replica)
@@ -100,7 +105,7 @@ class Dispatcher:
             logger.warning("Replica %s failed stream %s: %s", replica.id, stream_id, type(error).__name__)
         self._policy.close(entry.ticket, replica)
         if is_over:
-            self._open.remove(stream_id)
+            self._open.discard(stream_id)
         else:
             self.roster.suspend(replica.id, 0.2)
             if entry.failures < MAX_ATTEMPTS:
@@ -112,8 +117,8 @@ class Dispatcher:
         self._dispatch()
 
     async def _fail(self, stream_id: str, code: str, message: str) -> None:
-        self._open.remove(stream_id)
-        with suppress(UnavailableError):  # then its keys lapse, which its readers notice
+        self._open.discard(stream_id)
+        with suppress(UnavailableError, NotFoundError):  # then its keys lapse, which its readers notice
             await self._store.fail(stream_id, code, message)
 
     def _on_report(self, message: bytes | None) -> None:
@@ -134,8 +139,8 @@ class Dispatcher:
                     if self.roster.views():
                         served_at = time.monotonic()
                     elif time.monotonic() - served_at > self._patience_s:
-                        stranded, self.queue = self.queue, {}
-                        for stream_id in stranded:
+                        self.queue.clear()
+                        for stream_id in list(self._open):  # Serve may hold the calls of those not queued
                             await self._fail(stream_id, "unavailable", "No replica has come back to run it.")
         finally:
             await subscriber.close()

@@ -23,10 +23,12 @@ class ReplicaView:
     pending_tokens: int = 0
     cached: set[bytes] = field(default_factory=set)  # as it reported
     expected: Counter[bytes] = field(default_factory=Counter)  # of its open streams' prompts
+    requests: Counter[str] = field(default_factory=Counter)  # the open streams of each
 
-    @property
-    def has_room(self) -> bool:
-        return self.num_open < self.capacity
+    def has_room(self, ticket: Ticket) -> bool:
+        """No request may take the last places, so a large one shuts nobody out."""
+        most = max(self.capacity * 7 // 8, 1) if ticket.request_id else self.capacity
+        return self.num_open < self.capacity and self.requests[ticket.request_id] < most
 
     def uncached_tokens(self, ticket: Ticket) -> int:
         num_blocks = 0
@@ -51,8 +53,8 @@ class Policy:
         """None if the stream has to wait. Changes nothing."""
         home = self._homes.get(ticket.context_key)
         if home in replicas:
-            return home if home.has_room else None
-        free = [replica for replica in replicas if replica.has_room]
+            return home if home.has_room(ticket) else None
+        free = [replica for replica in replicas if replica.has_room(ticket)]
         if (
             ticket.context_key
         ):  # its later turns will follow, so balance counts for more than this turn's prefix
@@ -61,6 +63,7 @@ class Policy:
 
     def open(self, ticket: Ticket, replica: ReplicaView) -> None:
         replica.num_open += 1
+        replica.requests[ticket.request_id] += 1
         replica.pending_tokens += replica.uncached_tokens(ticket)
         replica.expected.update(ticket.block_hashes)
         if ticket.context_key:
@@ -73,6 +76,7 @@ class Policy:
 
     def close(self, ticket: Ticket, replica: ReplicaView) -> None:
         replica.num_open -= 1
+        replica.requests -= Counter([ticket.request_id])
         for block_hash in ticket.block_hashes:
             replica.expected[block_hash] -= 1
             if not replica.expected[block_hash]:

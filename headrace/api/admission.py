@@ -98,7 +98,7 @@ class Admission:
                     sampling=replace(sampling, seed=sampling.seed + i),
                 )
                 specs.append(spec)
-                tickets.append(Ticket(spec.id, len(ids), hashes, spec.context_key))
+                tickets.append(Ticket(spec.id, len(ids), hashes, spec.context_key, specs[0].id))
         return specs, tickets
 
     def _encode(self, request: Request, model: ModelInfo) -> Iterable[list[int]]:

@@ -65,8 +65,7 @@ class Gateway:
                 cleanup.add_done_callback(self._cleanups.discard)
 
     async def cancel(self, stream_ids: list[str]) -> None:
-        for stream_id in stream_ids:
-            await self.store.cancel(stream_id)
+        await asyncio.gather(*map(self.store.cancel, stream_ids))
         with suppress(UnavailableError):  # a router that misses this finds them ended when their turn comes
             await self._call_router("withdraw", stream_ids)
 
@@ -103,6 +102,8 @@ class Gateway:
         try:
             while unfinished:
                 event = await merged.get()
+                if event.get("resumable"):
+                    raise UnavailableError(event["message"])
                 if is_last(event):
                     del unfinished[event["index"]]
                 yield event

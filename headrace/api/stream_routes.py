@@ -36,7 +36,8 @@ def stream_routes(gateway: Gateway) -> APIRouter:
             reading = gateway.reader.events(stream_id, int(after), spec.index, spec.options.buffer_size)
             async with aclosing(reading):
                 async for event in reading:
-                    await reply.write(f"id: {event['seq']}\ndata: {to_json(event)}\n\n")
+                    id_line = "" if event.get("resumable") else f"id: {event['seq']}\n"
+                    await reply.write(f"{id_line}data: {to_json(event)}\n\n")
             await reply.write("", last=True)
 
         return WhileConnected(answer)

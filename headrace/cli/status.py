@@ -13,6 +13,7 @@ from rich.text import Text
 from headrace.cli.talk import ApiKey, Url
 from headrace.client import Client
 from headrace.client.asynchronous import DEFAULT_ADDRESS
+from headrace.protocol.errors import UnavailableError
 
 
 def status(
@@ -28,7 +29,10 @@ def status(
         with Live(_table(client.cluster()), auto_refresh=False) as live:
             while True:
                 time.sleep(1)
-                live.update(_table(client.cluster()), refresh=True)
+                try:
+                    live.update(_table(client.cluster()), refresh=True)
+                except UnavailableError as error:
+                    live.update(Text(error.message), refresh=True)
 
 
 def _table(cluster: dict[str, Any]) -> Table:

@@ -87,10 +87,10 @@ def chat(
                     with suppress(KeyboardInterrupt):
                         _show(stream)
                     messages += [_user(line), {"role": "assistant", "content": stream.text}]
-            except InvalidRequestError as error:
-                if error.param != "messages":
-                    raise
-                print(f"{error.message} /reset starts over.", file=sys.stderr)
+            except HeadraceError as error:
+                if error.status in (400, 401, 404) and error.param != "messages":
+                    raise  # no other message would fare better
+                print(error.message + " /reset starts over." * (error.param == "messages"), file=sys.stderr)
 
 
 def _lines() -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The client for asyncio programs. The blocking one wraps it."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +26,7 @@ class AsyncStream:
         after: int = -1,
     ) -> None:
         self._transport, self._request = transport, request
-        self._is_owner = request is not None
+        self._submitting: asyncio.Task[None] | None = None
         self._result = Result(stream_id, seq=after)
         self._events: Any = None
 
@@ -43,9 +44,13 @@ class AsyncStream:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if self._request is not None:
-            (self._result.id,) = await self._transport.submit(self._request)
-            self._request = None
+        if self._request is not None and not self.id:
+            self._submitting = self._submitting or asyncio.create_task(self._submit(self._request))
+            try:
+                await asyncio.shield(self._submitting)
+            except asyncio.CancelledError:  # or the stream would run on, under an id that nobody knows
+                await self.aclose()
+                raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -92,11 +97,15 @@ class AsyncStream:
 
     async def aclose(self) -> None:
         """Stops reading. Cancels an open stream, unless it was only attached to."""
-        if self._events is not None:
-            await self._events.aclose()
-        if self._is_owner and self.id and self._result.state in ("queued", "running"):
+        if self._submitting and self._result.state in ("queued", "running"):
             with suppress(HeadraceError):
-                await self.cancel()
+                await self._submitting
+                await self._transport.cancel(self.id)
+        if self._events is not None and not self._events.ag_running:  # another task may be reading
+            await self._events.aclose()
+
+    async def _submit(self, request: dict[str, Any]) -> None:
+        (self._result.id,) = await self._transport.submit(request)
 
     def _raise_error(self) -> None:
         if error := self._result.error:

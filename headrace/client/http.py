@@ -70,6 +70,8 @@ class HttpTransport:
                         failing_since = None
                         if line.startswith("data:"):
                             event = json.loads(line[5:])
+                            if event.get("resumable"):
+                                raise UnavailableError(event["message"])
                             after = event["seq"]
                             if is_last(event):
                                 last = event  # held until the reply is read out, which keeps the connection

@@ -55,6 +55,7 @@ class Ticket:
     num_tokens: int
     block_hashes: list[bytes]
     context_key: str = ""
+    request_id: str = ""  # the same for streams that were submitted together
 
 
 @dataclass(frozen=True, slots=True)

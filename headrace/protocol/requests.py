@@ -45,7 +45,7 @@ Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NumLogprobs = Annotated[StrictInt, Field(ge=0, le=20)]
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(max_length=2**21, fail_fast=True)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stop = Annotated[
     StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
@@ -59,6 +59,16 @@ Prompt = Annotated[
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_unknown_field(cls, data: Any) -> Any:
+        """Listing a million faults would hold the GIL for seconds."""
+        known = cls.model_fields
+        if isinstance(data, dict) and len(data) > len(known):
+            unknown = next(name for name in data if name not in known)
+            return {name: data[name] for name in (*known, unknown) if name in data}
+        return data
 
 
 class Options(_Body):
@@ -74,7 +84,8 @@ class Options(_Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: (
-        Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] | None
+        Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096, fail_fast=True)]
+        | None
     ) = None
     stop: Stop | None = None
     stop_token_ids: Annotated[TokenIds, Field(max_length=256)] | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import queue
 import threading
@@ -22,6 +23,8 @@ from headrace.streams.writer import Writer
 from headrace.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_STEP_S = 300
 
 
 class Worker:
@@ -46,6 +49,7 @@ class Worker:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._publisher = Publisher(Writer(store.keyspace), cluster_id, self._report, self._drop)
         self._stopping = False
+        self._step_began = math.inf
         self._crash: Future[None] = Future()
         self._crashed = asyncio.wrap_future(self._crash)
         for name, loop in (("engine", self._step_forever), ("publisher", self._publisher.run)):
@@ -70,6 +74,8 @@ class Worker:
     def check_health(self) -> None:
         if self._crash.done():
             self._crash.result()
+        if time.monotonic() - self._step_began > _LONGEST_STEP_S:
+            raise TimeoutError(f"A step has taken over {_LONGEST_STEP_S} s.")
 
     def stop(self) -> None:
         self._stopping = True
@@ -97,7 +103,9 @@ class Worker:
                     for sequence in admitted:
                         self._generations[sequence.id].place(self._status.id, time.monotonic())
                     self._note_load()
-            outputs = engine.collect(engine.launch(chunks)) if chunks else []
+            self._step_began = time.monotonic()
+            outputs = engine.collect(engine.launch(chunks))
+            self._step_began = math.inf
             with self._publisher.updating():
                 now = time.monotonic()
                 for output in outputs:

@@ -62,8 +62,10 @@ class Reader:
                     yield event
         except NotFoundError:
             yield make_event("error", after + 1, index, code="stream_lost", message="Redis no longer has it.")
-        except UnavailableError as error:
-            yield make_event("error", after + 1, index, code=error.code, message=error.message)
+        except UnavailableError as error:  # the stream itself may well go on, with its own event at this seq
+            yield make_event(
+                "error", after + 1, index, code=error.code, message=error.message, resumable=True
+            )
 
     async def _follow(self, stream_id: str, after: int, buffer_size: int) -> AsyncGenerator[Event, None]:
         inbox = _Inbox(buffer_size, self._silence_s)

@@ -1,12 +1,10 @@
-"""The Lua scripts, and the arguments and replies of those that write for a replica."""
+"""The Lua scripts, and what a replica gives to and gets from them."""
 
 import struct
 from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Any
 
 from headrace.protocol.spec import StreamSpec
-from headrace.streams.keys import OPEN_TTL_S, Keyspace
 
 FENCED = -1  # in place of a last seq: another attempt has the stream, or it has expired
 
@@ -40,16 +38,9 @@ class Write:
     ends: bool
 
 
+def pack_ids(token_ids: list[int]) -> bytes:
+    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+
+
 def unpack_ids(packed: bytes) -> list[int]:
     return list(struct.unpack(f"<{len(packed) // 4}I", packed))
-
-
-def append_arguments(keyspace: Keyspace, writes: list[Write]) -> tuple[list[str], list[Any]]:
-    keys: list[str] = []
-    arguments: list[Any] = [OPEN_TTL_S, keyspace.finished_ttl_s]
-    for write in writes:
-        keys += keyspace.keys(write.stream_id)
-        arguments += (keyspace.channel(write.stream_id), write.attempt, write.first_seq)
-        arguments += (4 * write.first_token, struct.pack(f"<{len(write.token_ids)}I", *write.token_ids))
-        arguments += (write.text_length, int(write.ends), len(write.events), *write.events)
-    return keys, arguments

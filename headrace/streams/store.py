@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableError
-from headrace.protocol.events import Event, Result, make_event, to_json
+from headrace.protocol.events import Event, Result, Usage, make_event, to_json
 from headrace.protocol.spec import RECORD_VERSION, StreamSpec
 from headrace.streams.keys import OPEN_TTL_S, Keyspace
-from headrace.streams.scripts import FENCED, Claim, Write, append_arguments, script, unpack_ids
+from headrace.streams.scripts import Claim, script, unpack_ids
 
 PAGE_EVENTS = 256
 _TIMEOUT_S = 5
@@ -39,7 +39,7 @@ class Store:
             keyspace.url, protocol=2, max_connections=8, socket_timeout=None, retry=Retry(NoBackoff(), 1)
         )
         self.redis = Redis.from_pool(pool)
-        names = ("create", "claim", "append", "read", "renew")
+        names = ("create", "claim", "end", "read", "renew")
         self._scripts = {name: self.redis.register_script(script(name)) for name in names}
 
     async def ping(self) -> None:
@@ -73,8 +73,8 @@ class Store:
             raise _unknown(stream_id)
         return StreamSpec.from_json(request)
 
-    async def read(self, stream_id: str, after: int) -> Page:
-        reply = await self._run("read", self._keys([stream_id]), [f"{after + 2}-0", PAGE_EVENTS])
+    async def read(self, stream_id: str, after: int, count: int = PAGE_EVENTS) -> Page:
+        reply = await self._run("read", self._keys([stream_id]), [f"{after + 2}-0", count])
         if reply is None:
             raise _unknown(stream_id)
         return Page([json.loads(event) for event in reply[1:]], bool(reply[0]))
@@ -89,29 +89,19 @@ class Store:
                 return result
 
     async def cancel(self, stream_id: str) -> None:
-        def describe(spec: StreamSpec, result: Result) -> dict[str, Any]:
-            timing = {"total_ms": round(1000 * (time.time() - spec.created), 2)}
-            return {"finish_reason": "cancelled", "usage": asdict(result.usage), "timing": timing}
-
-        await self._end(stream_id, "end", describe)
+        spec, (events, _) = await self.spec(stream_id), await self.read(stream_id, 0, count=1)
+        usage = Usage(len(spec.prompt_ids), -1, events[0].get("cached_tokens", 0) if events else 0)
+        timing = {"total_ms": round(1000 * (time.time() - spec.created), 2)}
+        await self._end(spec, "end", finish_reason="cancelled", usage=asdict(usage), timing=timing)
 
     async def fail(self, stream_id: str, code: str, message: str) -> None:
-        await self._end(stream_id, "error", lambda spec, result: {"code": code, "message": message})
+        await self._end(await self.spec(stream_id), "error", code=code, message=message)
 
-    async def _end(
-        self, stream_id: str, type: str, describe: Callable[[StreamSpec, Result], dict[str, Any]]
-    ) -> None:
+    async def _end(self, spec: StreamSpec, type: str, **fields: Any) -> None:
         """Takes the stream from its replica, which learns of it at its next write."""
-        while claim := await self.claim(stream_id):
-            seq = claim.last_seq + 1
-            event = make_event(
-                type, seq, claim.spec.index, **describe(claim.spec, await self.result(stream_id))
-            )
-            write = Write(
-                stream_id, claim.attempt, seq, [to_json(event)], 0, [], claim.text_length, ends=True
-            )
-            if await self._run("append", *append_arguments(self.keyspace, [write])) != [FENCED]:
-                return
+        event = to_json(make_event(type, -1, spec.index, **fields))
+        arguments = [self.keyspace.finished_ttl_s, self.keyspace.channel(spec.id), event]
+        await self._run("end", self._keys([spec.id]), arguments)
 
     def _keys(self, stream_ids: Iterable[str]) -> list[str]:
         return [key for stream_id in stream_ids for key in self.keyspace.keys(stream_id)]

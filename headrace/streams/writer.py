@@ -2,8 +2,8 @@
 
 import redis
 
-from headrace.streams.keys import Keyspace
-from headrace.streams.scripts import Write, append_arguments, script
+from headrace.streams.keys import OPEN_TTL_S, Keyspace
+from headrace.streams.scripts import Write, pack_ids, script
 
 
 class Writer:
@@ -14,7 +14,14 @@ class Writer:
 
     def append(self, writes: list[Write]) -> list[int]:
         """One call for all streams. Returns each one's last seq in Redis, or FENCED."""
-        lasts: list[int] = self._append(*append_arguments(self._keyspace, writes))
+        keys: list[str] = []
+        arguments: list[str | int | bytes] = [OPEN_TTL_S, self._keyspace.finished_ttl_s]
+        for write in writes:
+            keys += self._keyspace.keys(write.stream_id)
+            arguments += (self._keyspace.channel(write.stream_id), write.attempt, write.first_seq)
+            arguments += (4 * write.first_token, pack_ids(write.token_ids))
+            arguments += (write.text_length, int(write.ends), len(write.events), *write.events)
+        lasts: list[int] = self._append(keys, arguments)
         return lasts
 
     def report(self, cluster_id: str, report: str) -> None:

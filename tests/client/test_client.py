@@ -101,3 +101,18 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_ray():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
     assert "--max-prompt-ratio" in output and output.endswith("set()\n")
+
+
+@pytest.mark.anyio
+async def test_giving_up_cancels_during_the_submission_and_while_another_task_reads(cluster):
+    async with AsyncClient(cluster.url) as client:
+        early = client.stream("Hi", ignore_eos=True)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(early.result(), 0.001)
+        assert (await client.attach(early.id).result()).finish_reason == "cancelled"
+
+        read = await client.stream("Hi", ignore_eos=True)
+        reading = asyncio.create_task(read.result())
+        await asyncio.sleep(0.05)
+        await read.aclose()
+        assert (await reading).finish_reason == "cancelled"

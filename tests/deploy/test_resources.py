@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.deploy.resources import replica_share
+from headrace.deploy.resources import check_free, replica_share
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
@@ -24,3 +24,9 @@ def test_shares(settings, nodes, share):
 def test_too_few_gpus():
     with pytest.raises(StartupError, match="has 1"):
         replica_share(Settings(replicas=2), [{"CPU": 8, "GPU": 1}])
+
+
+def test_a_busy_cluster_is_refused():
+    check_free(Settings(threads=2), [{"CPU": 8}], {"CPU": 2})
+    with pytest.raises(StartupError, match="need 8 CPUs, and Ray has 2 free"):
+        check_free(Settings(), [{"CPU": 8}], {"CPU": 2})

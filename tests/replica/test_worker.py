@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 import redis
@@ -134,3 +135,16 @@ async def test_a_crash_fails_open_calls_and_the_health_check(bench):
         await worker.run(await bench.submit())
     with pytest.raises(ZeroDivisionError):
         worker.check_health()
+
+
+async def test_a_step_that_hangs_fails_the_health_check(bench, monkeypatch):
+    worker, engine = bench.worker()
+    entered, release, launch = threading.Event(), threading.Event(), engine.launch
+    engine.launch = lambda chunks: (entered.set(), release.wait(), launch(chunks))[2]
+    running = asyncio.create_task(worker.run(await bench.submit()))
+    await until(entered.is_set)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr("headrace.replica.worker._LONGEST_STEP_S", 0)
+        worker.check_health()
+    release.set()
+    await running

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from headrace.protocol.cluster import ModelInfo, ReplicaStatus, Report, Ticket
-from headrace.protocol.errors import QueueFullError, UnavailableError
+from headrace.protocol.errors import InvalidRequestError, QueueFullError, UnavailableError
 from headrace.router.dispatcher import MAX_ATTEMPTS, Dispatcher
 from headrace.streams.store import Store
 from tests.serving import make_spec, until
@@ -58,6 +58,8 @@ async def test_the_queue_is_bounded_and_in_order(rig):
     with pytest.raises(UnavailableError):
         await rig.submit()
     await rig.start("a")
+    with pytest.raises(InvalidRequestError, match="holds 3"):
+        await rig.submit(count=4)
     first, second, third = [await rig.submit() for _ in range(3)]
     with pytest.raises(QueueFullError):
         await rig.submit()
@@ -90,10 +92,11 @@ async def test_attempts_are_bounded_but_misdirected_calls_do_not_count(rig):
     assert rig.calls.empty()
 
 
-async def test_queued_streams_fail_when_no_replica_comes_back(rig):
+async def test_open_streams_fail_when_no_replica_comes_back(rig):
     await rig.start("a")
     ids = [await rig.submit(), await rig.submit()]
     rig.alive.clear()
+    await rig.calls.get()  # a call that Serve holds, for want of a replica
     await asyncio.sleep(0.1)
-    (await rig.calls.get())[2].set_exception(RuntimeError("died"))
+    rig.dispatcher.roster.suspend("a", 0)
     assert [await rig.ending(stream_id) for stream_id in ids] == ["unavailable"] * 2

@@ -61,3 +61,14 @@ def test_memory_is_bounded():
         policy.close(stream, place(policy, views, stream))
     assert sum(view.num_keys for view in views) == 10
     assert not any(view.expected or view.num_open for view in views)
+
+
+def test_one_request_cannot_take_every_place():
+    policy, views = Policy(), replicas(1)
+    large = Ticket("s", 3, [], request_id="large")
+    while policy.choose(large, views):
+        place(policy, views, large)
+    assert views[0].num_open == 56
+    assert policy.choose(Ticket("s", 3, [], request_id="small"), views) is views[0]
+    policy.close(large, views[0])
+    assert policy.choose(large, views) is views[0]

@@ -123,4 +123,4 @@ async def test_nobody_waits_for_ever_on_a_dead_redis(tmp_path):
     subscriber = Subscriber(store.redis)
     (error,) = await collect(Reader(store, subscriber, 0.01, 0.05).events("0" * 32, index=3))
     await subscriber.close()
-    assert (error["code"], error["index"]) == ("unavailable", 3)
+    assert (error["code"], error["index"], error["resumable"]) == ("unavailable", 3, True)

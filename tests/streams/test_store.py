@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import redis
 
@@ -53,8 +55,7 @@ async def test_repeats_are_harmless_and_a_gap_is_refused_alone(store, writer):
 async def test_a_stream_ends_once(store, writer):
     claim = await claimed(store)
     writer.append([write(claim, 1, 2)])
-    await store.cancel(claim.spec.id)
-    await store.cancel(claim.spec.id)
+    await asyncio.gather(*(store.cancel(claim.spec.id) for _ in range(20)))
     await store.fail(claim.spec.id, "late", "too late")
     assert writer.append([write(claim, 3, 1, ends=True)]) == [FENCED]
     assert await store.claim(claim.spec.id) is None
