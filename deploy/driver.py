@@ -22,6 +22,15 @@ from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
 
+# With its defaults, an idle Ray takes a fifth of a core from the replicas.
+_QUIET_RAY = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+
+
 def main() -> None:
     folder, status = Path.cwd(), open(int(sys.argv[1]), "w", buffering=1)  # noqa: SIM115
     os.set_inheritable(status.fileno(), False)
@@ -61,6 +70,8 @@ def _deploy(
         settings.redis_url = SecretStr(f"unix://{redis_socket(folder)}")
 
     tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
+    if not settings.address:
+        os.environ.update(_QUIET_RAY | os.environ)
     import ray
     from ray import serve
 
