@@ -111,10 +111,11 @@ class Attention {
       const int count = std::min(end_query - q, Format::kTileRows);
       const int visible = std::min(states_[q + count - 1].length - start, kSpan);
       const int num_blocks = divide_up(visible, kBlockSize);
+      if (q == first_query) touch(num_blocks);
       with_rows<Format::kTileRows>(count, [&](auto R) {
         constexpr int V = tile_vectors<Format>(R);
         Factors factors[R];
-        score<R, V>(q, num_blocks, q == first_query);
+        score<R, V>(q, num_blocks);
         for (int r = 0; r < R; r++) factors[r] = weigh(r, states_[q + r], states_[q + r].length - start, num_blocks);
         mix<R, V>(q, num_blocks, factors);
       });
@@ -122,14 +123,13 @@ class Attention {
   }
 
   template <int R, int V>
-  [[gnu::noinline, gnu::flatten]] void score(int q, int num_blocks, bool cold) {
+  [[gnu::noinline, gnu::flatten]] void score(int q, int num_blocks) {
     const long size = cache_.size;
     for (int token = 0; token < num_blocks * kBlockSize; token += V * kLanes) {
       const char* columns[V];
       unrolled<V>([&](int v) {
         columns[v] = blocks_[(token + v * kLanes) / kBlockSize] + (token + v * kLanes) % kBlockSize * 4;
       });
-      if (cold) prefetch(token / kBlockSize, divide_up(V * kLanes, kBlockSize), num_blocks);
       Tile<Format, R, V> tile;
       const uint16_t* queries = queries_ + q * size;
       for (long pair = 0; pair < size / 2; pair += 2) {
@@ -142,10 +142,13 @@ class Attention {
     }
   }
 
-  // Blocks lie anywhere, so the hardware cannot guess the next ones.
-  void prefetch(int first, int count, int num_blocks) const {
-    for (int block = first == 0 ? 0 : first + count; block < std::min(first + 2 * count, num_blocks); block++) {
-      for (long offset = 0; offset < cache_.head_bytes; offset += 64) fetch_line(blocks_[block] + offset);
+  // Pulls the span into the cache. Four streams of real loads keep memory busier than the tiles'
+  // own reads do, and unlike a burst of prefetches they cannot be dropped.
+  void touch(int num_blocks) const {
+    for (int first = 0; first < num_blocks; first += 4) {
+      for (long offset = 0; offset < cache_.head_bytes; offset += 64) {
+        for (int i = first; i < std::min(first + 4, num_blocks); i++) touch_line(blocks_[i] + offset);
+      }
     }
   }
 

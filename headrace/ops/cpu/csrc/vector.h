@@ -54,6 +54,8 @@ inline void fetch_line(const void* address) {
   asm volatile("");  // GCC drops calls to a function that only prefetches
 }
 
+inline void touch_line(const char* address) { (void)*static_cast<const volatile char*>(address); }
+
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
