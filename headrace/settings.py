@@ -56,6 +56,8 @@ class Settings(BaseSettings):
     """cpu is the C++ kernels; reference is plain torch, on a GPU where there is one."""
     dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes the faster on this CPU."""
+    quantize: Literal["int8"] | None = None
+    """Converts the weights at load, which halves their memory and speeds up decoding. cpu back end only."""
     cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
     """The instruction set of the cpu back end. Default: the best that this CPU has."""
     threads: int | None = Field(None, ge=1, le=1024)
@@ -70,6 +72,8 @@ class Settings(BaseSettings):
     """Streams that one replica runs at once."""
     max_num_batched_tokens: int = Field(512, ge=1)
     """The most tokens that one step computes."""
+    target_step_ms: float = Field(160, ge=0, allow_inf_nan=False)
+    """While streams run, prompts are read in steps of about this length; 0 turns that off."""
     max_queued_streams: int = Field(1024, ge=0)
     """Streams that may wait for a replica. More get HTTP 429."""
     override_generation_config: JsonOptions = Field(default_factory=Options)

@@ -1,5 +1,6 @@
 """The step loop: schedule, run, sample. Not thread-safe; one thread drives an engine."""
 
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from headrace.engine import sampler
 from headrace.engine.block_pool import BlockPool
+from headrace.engine.pacer import Pacer
 from headrace.engine.runner import EngineConfig, Runner
 from headrace.engine.scheduler import Chunk, Schedule, Scheduler
 from headrace.engine.sequence import Sequence
@@ -18,6 +20,7 @@ from headrace.protocol.errors import InvalidRequestError
 class Launched(NamedTuple):
     chunks: list[Chunk]
     logits: torch.Tensor  # a row for each chunk that closes its sequence's gap
+    began: float = 0.0
 
 
 class Output(NamedTuple):
@@ -35,6 +38,7 @@ class Engine:
         self.scheduler = Scheduler(
             self.pool, min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
         )
+        self.pacer = Pacer(self.config.target_step_ms / 1000, self.runner.even_position)
         self.sequences: dict[str, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -58,23 +62,25 @@ class Engine:
         return self.collect(self.launch(self.schedule().chunks))
 
     def schedule(self) -> Schedule:
-        return self.scheduler.schedule(self.config.max_num_batched_tokens)
+        scheduler, most = self.scheduler, self.config.max_num_batched_tokens
+        return scheduler.schedule(self.pacer.budget(scheduler.running, scheduler.waiting, most))
 
     def launch(self, chunks: list[Chunk]) -> Launched:
         """On a GPU this returns before the logits are computed. Abort nothing until `collect`."""
         if not chunks:
             return Launched(chunks, torch.empty(0, self.runner.info.vocab_size))
-        batch = Batch()
+        began, batch = time.perf_counter(), Batch()
         for sequence, start, end in chunks:
             closes_gap = end == len(sequence.token_ids)
             batch.add(sequence.token_ids[start:end], start, sequence.blocks, closes_gap, sequence.num_shared)
-        return Launched(chunks, self.runner.logits(batch))
+        return Launched(chunks, self.runner.logits(batch), began)
 
     def collect(self, launched: Launched) -> list[Output]:
         for chunk in launched.chunks:
             self.scheduler.mark_computed(chunk)
         ready = [chunk.sequence for chunk in launched.chunks if chunk.sequence.gap == 0]
         samples = sampler.sample(self.runner.backend, launched.logits, ready)
+        self.pacer.observe(launched.chunks, time.perf_counter() - launched.began)
         outputs = []
         for sequence, (token_id, logprobs) in zip(ready, samples, strict=True):
             if token_id == INVALID_LOGITS:

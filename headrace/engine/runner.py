@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import read_config, read_geometry
+from headrace.models.config import even_position, read_config, read_geometry
 from headrace.models.decoder import load_decoder
 from headrace.models.files import fingerprint
 from headrace.ops.select import select_backend
@@ -21,12 +21,14 @@ class EngineConfig:
     backend: str = "auto"
     device: str = "cpu"
     dtype: str = "auto"
+    quantize: str | None = None
     cpu_variant: str = "auto"
     threads: int = field(default_factory=lambda: os.cpu_count() or 1)
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
+    target_step_ms: float = 160.0
 
 
 class Runner:
@@ -47,6 +49,7 @@ class Runner:
             backend=config.backend,
             device=config.device,
             dtype=config.dtype,
+            quantize=config.quantize,
             variant=config.cpu_variant,
             num_threads=config.threads,
             max_rows=config.max_num_batched_tokens,
@@ -63,8 +66,9 @@ class Runner:
         caches = [self.backend.allocate_cache(self.num_blocks) for _ in decoder.layers]
         self.logits = self.backend.compile(lambda ops: decoder.forward(ops, caches))
         self.hidden_states = self.backend.compile(lambda ops: decoder.forward(ops, caches, logits=False))
+        self.even_position = even_position(model)
         self.info = ModelInfo(
-            fingerprint=fingerprint(folder),
+            fingerprint=fingerprint(folder, config.quantize),
             vocab_size=model.vocab_size,
             # A sequence that fits the context can then always run, if need be alone.
             max_model_len=min(max_model_len, self.num_blocks * BLOCK_SIZE),

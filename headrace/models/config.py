@@ -53,6 +53,12 @@ def read_geometry(config: Config, max_model_len: int) -> Geometry:
     )
 
 
+def even_position(config: Config) -> float:
+    """The position at which a token's attention takes as many multiplications as its matrix products."""
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    return float(config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size) / (2 * queries))
+
+
 def _rotary_table(config: Config, length: int) -> torch.Tensor:
     """The factors are chosen once, for `length`: a cached key must not depend on what follows it."""
     kind = config.rope_parameters["rope_type"]

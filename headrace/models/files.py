@@ -91,10 +91,10 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def fingerprint(folder: Path) -> str:
-    """Covers the weights, the config and the tokenizer."""
+def fingerprint(folder: Path, quantize: str | None = None) -> str:
+    """Covers the weights, their quantization, the config and the tokenizer."""
     files = [*weight_files(folder), folder / "config.json", folder / "tokenizer.json"]
-    digests = [_sha256(file) for file in files if file.exists()]
+    digests = [_sha256(file) for file in files if file.exists()] + ([quantize] if quantize else [])
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 
 

@@ -17,12 +17,17 @@ def select_backend(
     backend: str,
     device: str,
     dtype: str,
+    quantize: str | None,
     variant: str,
     num_threads: int,
     max_rows: int,
 ) -> Backend:
     variants = native.runnable_variants()
-    native_dtype = dtype in ("auto", *native.FORMATS)
+    native_dtype = dtype in ("auto", *native.DTYPES)
+    if quantize:
+        if backend == "reference" or device != "cpu" or dtype not in ("auto", "int16"):
+            raise StartupError(f"--quantize {quantize} needs the cpu back end, with the dtype auto or int16.")
+        backend, dtype = "cpu", quantize
     if backend == "auto":
         backend = "cpu" if device == "cpu" and variants and native_dtype else "reference"
 
@@ -39,7 +44,7 @@ def select_backend(
     if not variants:
         raise StartupError("The cpu back end was not built. Install a C++ compiler, then Headrace again.")
     if not native_dtype:
-        raise StartupError(f"The cpu back end cannot run {dtype}; it runs {', '.join(native.FORMATS)}.")
+        raise StartupError(f"The cpu back end cannot run {dtype}; it runs {', '.join(native.DTYPES)}.")
     if variant not in ("auto", *variants):
         raise StartupError(f"This machine cannot run the {variant} kernels; it runs {', '.join(variants)}.")
     torch.set_num_threads(1)  # torch's idle workers spin, on the cores that the kernels need

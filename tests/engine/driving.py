@@ -15,14 +15,17 @@ from headrace.protocol.spec import SamplingParams
 
 REFERENCE = {"backend": "reference"}
 CPU_KERNELS = [
-    pytest.param({"backend": "cpu", "cpu_variant": variant, "dtype": dtype}, id=f"{variant}-{dtype}")
+    pytest.param(
+        {"backend": "cpu", "cpu_variant": variant, "dtype" if name in native.DTYPES else "quantize": name},
+        id=f"{variant}-{name}",
+    )
     for variant in native.runnable_variants()
-    for dtype in native.FORMATS
+    for name in native.FORMATS
 ]
 
 
 def engine_config(**settings) -> EngineConfig:
-    return EngineConfig(**{"threads": 1, "kv_cache_tokens": 4096} | settings)
+    return EngineConfig(**{"threads": 1, "kv_cache_tokens": 4096, "target_step_ms": 0} | settings)
 
 
 def make_engine(folder: Path, **settings) -> Engine:

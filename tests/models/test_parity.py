@@ -82,7 +82,7 @@ SHAPES = {
 PIECES = [(1, 70), (126, 57), (1, 1), (1, 1), (126, 2), (1, 1), (1, 1), (33, 2)]
 PROMPTS = [random_ids(sum(counts), seed) for seed, counts in enumerate(zip(*PIECES, strict=True))]
 # The largest error of a row, as a share of that row's length.
-TOLERANCE = {"float32": 2e-4, "int16": 0.004, "bfloat16": 0.06}
+TOLERANCE = {"float32": 2e-4, "int16": 0.004, "bfloat16": 0.06, "int8": 0.15}
 
 
 def forward_in_pieces(forward, embeddings=None):
@@ -155,7 +155,7 @@ def test_reference_matches_transformers(shaped_model):
 @pytest.mark.parametrize("kernels", CPU_KERNELS)
 def test_cpu_matches_reference(shaped_model, kernels):
     actual = runner_results(shaped_model, **kernels, threads=2)
-    assert_close(actual, reference_results(shaped_model), TOLERANCE[kernels["dtype"]])
+    assert_close(actual, reference_results(shaped_model), TOLERANCE[kernels.get("dtype", "int8")])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
@@ -219,5 +219,7 @@ def test_cpu_agrees_with_transformers_on_smollm(smollm, smollm_logprobs, kernels
     ours, theirs = actual.topk(5).indices, expected.topk(5).indices
     assert (ours[:, :1] == theirs).any(1).all() and (theirs[:, :1] == ours).any(1).all()
     errors = (actual - expected).gather(1, torch.cat([ours, theirs], dim=1)).abs()
-    largest, mean = {"bfloat16": (0.4, 0.04), "int16": (0.05, 0.008)}[kernels["dtype"]]
+    largest, mean = {"bfloat16": (0.4, 0.04), "int16": (0.05, 0.008), "int8": (1.2, 0.15)}[
+        kernels.get("dtype", "int8")
+    ]
     assert errors.max() < largest and errors.mean() < mean

@@ -61,7 +61,7 @@ class CpuBackend:
             bias = None if bias is None else self._interleave(bias[:, None])[:, 0]
         outputs, inputs = padded(weight.shape[0]), padded(weight.shape[1])
         matrix = native.Matrix(
-            data=self._arena.allocate(2 * outputs * inputs),
+            data=self._arena.allocate(outputs * inputs * (1 if self.dtype == "int8" else 2)),
             scales=self._arena.allocate(4 * outputs),
             bias=None if bias is None else self.load_norm(bias).data_ptr(),
             outputs=outputs,

@@ -7,7 +7,8 @@ from functools import cache
 from importlib.util import find_spec
 
 VARIANTS = ("portable", "avx2", "avx512", "avx512_bf16")  # slowest first, as headrace_cpu_level() counts
-FORMATS = ("bfloat16", "int16")
+DTYPES = ("bfloat16", "int16")
+FORMATS = (*DTYPES, "int8")
 PADDING = 64
 
 

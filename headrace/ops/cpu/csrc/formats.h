@@ -62,6 +62,18 @@ struct Int16 {
   }
 };
 
+// Weights in 8 bits, with one scale per row. They widen as they are read, and meet Int16 activations.
+struct Int8 : Int16 {
+  using Stored = int8_t;
+
+  static Words read(const char* from) { return widen_int8(from); }
+  static float scale(const float* x, int size) {
+    Floats peak{};
+    for (int i = 0; i < size; i += kLanes) peak = larger(absolute(load<Floats>(x + i)), peak);
+    return std::max(Int16::scale(x, size), largest(peak) / 127.0f);
+  }
+};
+
 // Writes `size` values (a multiple of kLanes) as 16-bit numbers. Returns the scale to read them by.
 template <class Format>
 inline float encode(const float* x, int size, uint16_t* out) {
@@ -71,11 +83,11 @@ inline float encode(const float* x, int size, uint16_t* out) {
 }
 
 // In the order of FORMATS in native.py.
-enum FormatId : int32_t { kBfloat16, kInt16 };
+enum FormatId : int32_t { kBfloat16, kInt16, kInt8 };
 
 template <class Body>
 inline auto with_format(int32_t id, Body body) {
-  return id == kBfloat16 ? body(Bfloat16{}) : body(Int16{});
+  return id == kBfloat16 ? body(Bfloat16{}) : id == kInt16 ? body(Int16{}) : body(Int8{});
 }
 
 }  // namespace headrace
