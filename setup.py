@@ -4,6 +4,7 @@ import platform
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = "headrace/ops/cpu/csrc"
 FLAGS = [
@@ -24,7 +25,17 @@ VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
+
+class BuildInTurn(build_ext):
+    """The variants share one object file, so a parallel build would link the wrong instructions."""
+
+    def build_extensions(self) -> None:
+        self.parallel = None
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": BuildInTurn},
     ext_modules=[
         Extension(
             f"headrace.ops.cpu._{name}",
@@ -36,5 +47,5 @@ setup(
             optional=True,  # without a compiler, Headrace runs on the reference back end
         )
         for name, flags in VARIANTS.items()
-    ]
+    ],
 )

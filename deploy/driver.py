@@ -21,7 +21,6 @@ from headrace.deploy.resources import check_free
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
-
 # With its defaults, an idle Ray takes a fifth of a core from the replicas.
 _QUIET_RAY = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",

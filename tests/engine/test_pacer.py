@@ -7,7 +7,7 @@ from tests.engine.driving import make_sequence, random_ids
 
 
 def simulate(seconds_per_token, num_streams, target_s=0.16):
-    """Reads a prompt of 4,096 tokens beside running streams, on a modelled clock. Returns each step's time."""
+    """Reads a prompt of 4,096 tokens beside running streams, on a modelled clock. Gives the steps' times."""
     pacer, scheduler = Pacer(target_s, even_position=3000), Scheduler(BlockPool(4000), 64)
     streams = [make_sequence(str(i), [i]) for i in range(num_streams)]
     prompt, times = make_sequence("long", random_ids(4096)), []
