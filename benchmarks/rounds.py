@@ -12,7 +12,7 @@ from benchmarks.targets import Target
 from benchmarks.timing import BenchmarkError, Timing, wall_time
 from benchmarks.workloads import WORKLOADS, Callers, Tokens, counted_tokens
 
-WARM_UP_SCALE = 0.25
+WARM_UP_SCALE = 0.1
 SETTLE_S = 0.5  # the last target's threads may spin for a while before they sleep
 
 
