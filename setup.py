@@ -1,5 +1,6 @@
 """Builds the CPU kernels, once per instruction set. Everything else is in pyproject.toml."""
 
+import copy
 import platform
 from glob import glob
 
@@ -26,16 +27,21 @@ if platform.machine() == "x86_64":
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
 
-class BuildInTurn(build_ext):
-    """The variants share one object file, so a parallel build would link the wrong instructions."""
+class BuildApart(build_ext):
+    """Builds the variants side by side. They share a source, so each needs a folder for its object file."""
 
     def build_extensions(self) -> None:
-        self.parallel = None
+        self.parallel = self.parallel or True
         super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = f"{self.build_temp}/{ext.name}"
+        build_ext.build_extension(own, ext)
 
 
 setup(
-    cmdclass={"build_ext": BuildInTurn},
+    cmdclass={"build_ext": BuildApart},
     ext_modules=[
         Extension(
             f"headrace.ops.cpu._{name}",
