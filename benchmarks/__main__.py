@@ -68,6 +68,7 @@ def main() -> int:
     folder = fetch_model(args.model)
     entrants = choose_entrants(args, folder)
     results = {"model": args.model, "rounds": args.rounds, "scale": args.scale, "machine": machine.describe()}
+    results |= {name: getattr(args, name) for name in ("serve_args", "engine_config", "openvino_config")}
 
     tokens = Tokens(read_json(folder / "config.json")["vocab_size"], args.scale)
     run_rounds(entrants, args.workloads, tokens, args.rounds, args.one_at_a_time)

@@ -102,7 +102,7 @@ def _parse(exchange: Exchange) -> Timing:
     for ended, event in _events(exchange):
         if "error" in event:
             raise BenchmarkError(f"the stream ended in an error: {event['error']}")
-        if any(choice.get("text") for choice in event.get("choices", ())):
+        if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices", ())):
             chunks.append(ended)
         usage = event.get("usage") or usage
     if usage is None:

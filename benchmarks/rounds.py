@@ -45,8 +45,9 @@ def run_rounds(
     """Within a round all targets get the same ids. A failure ends only that workload on that target."""
     rounds = [{name: WORKLOADS[name](tokens) for name in workloads} for _ in range(num_rounds)]
     if one_at_a_time:
-        for work in rounds:
-            for entrant in entrants:
+        for number, work in enumerate(rounds):
+            first = number % len(entrants)
+            for entrant in entrants[first:] + entrants[:first]:
                 _run_together([entrant], [work], tokens)
     else:
         _run_together(entrants, rounds, tokens)
