@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import redis
@@ -58,7 +59,8 @@ def keep_redis_running(folder: Path) -> Callable[[], None]:
             server.wait()
             if stopping.wait(0.1):
                 return
-            server = start_redis(folder)
+            with suppress(StartupError):
+                server = start_redis(folder)
 
     threading.Thread(target=restart, args=(start_redis(folder),), daemon=True).start()
     return stopping.set

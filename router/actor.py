@@ -40,5 +40,10 @@ class RouterActor:
     async def state(self) -> ClusterState:
         roster = self._dispatcher.roster
         node = ray.get_runtime_context().get_node_id()
-        router = {"pid": os.getpid(), "node": node, "queued": len(self._dispatcher.queue)}
+        router = {
+            "pid": os.getpid(),
+            "node": node,
+            "queued": len(self._dispatcher.queue),
+            "open": len(self._dispatcher.open),
+        }
         return ClusterState(router, roster.statuses(), roster.model)

@@ -48,7 +48,7 @@ class Dispatcher:
         self.queue: dict[str, _Entry] = {}  # oldest first
         self._store, self._run, self._max_queued, self._patience_s = store, run, max_queued, patience_s
         self._policy = Policy()
-        self._open: set[str] = set()  # queued, running, or being stored
+        self.open: set[str] = set()  # queued, running, or being stored
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._keep_house(cluster_id))
 
@@ -61,17 +61,17 @@ class Dispatcher:
             raise InvalidRequestError(
                 f"The request has {len(specs)} streams; this cluster holds {room}.", "n"
             )
-        if len(self._open) + len(specs) > room:
+        if len(self.open) + len(specs) > room:
             raise QueueFullError(
-                f"The queue has no room for {len(specs)} more: {len(self._open)} streams are open, "
+                f"The queue has no room for {len(specs)} more: {len(self.open)} streams are open, "
                 f"and --max-queued-streams is {self._max_queued}."
             )
         ids = {spec.id for spec in specs}
-        self._open |= ids
+        self.open |= ids
         try:
             await self._store.create(specs)
         except BaseException:
-            self._open -= ids
+            self.open -= ids
             raise
         self.queue |= {ticket.stream_id: _Entry(ticket) for ticket in tickets}
         self._dispatch()
@@ -80,7 +80,7 @@ class Dispatcher:
         """Frees the places of streams that were cancelled while queued."""
         for stream_id in stream_ids:
             if self.queue.pop(stream_id, None):
-                self._open.discard(stream_id)
+                self.open.discard(stream_id)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -105,7 +105,7 @@ class Dispatcher:
             logger.warning("Replica %s failed stream %s: %s", replica.id, stream_id, type(error).__name__)
         self._policy.close(entry.ticket, replica)
         if is_over:
-            self._open.discard(stream_id)
+            self.open.discard(stream_id)
         else:
             self.roster.suspend(replica.id, 0.2)
             if entry.failures < MAX_ATTEMPTS:
@@ -117,7 +117,7 @@ class Dispatcher:
         self._dispatch()
 
     async def _fail(self, stream_id: str, code: str, message: str) -> None:
-        self._open.discard(stream_id)
+        self.open.discard(stream_id)
         with suppress(UnavailableError, NotFoundError):  # then its keys lapse, which its readers notice
             await self._store.fail(stream_id, code, message)
 
@@ -135,12 +135,12 @@ class Dispatcher:
                     await asyncio.sleep(min(OPEN_TTL_S, self._patience_s) / 6)
                     self.roster.forget_dead()
                     with suppress(UnavailableError):
-                        await self._store.renew(self._open)
+                        await self._store.renew(self.open)
                     if self.roster.views():
                         served_at = time.monotonic()
                     elif time.monotonic() - served_at > self._patience_s:
                         self.queue.clear()
-                        for stream_id in list(self._open):  # Serve may hold the calls of those not queued
+                        for stream_id in list(self.open):  # Serve may hold the calls of those not queued
                             await self._fail(stream_id, "unavailable", "No replica has come back to run it.")
         finally:
             await subscriber.close()

@@ -48,4 +48,4 @@ async def until(condition, timeout=30):
 def is_idle(client):
     state = client.cluster()
     load = sum(each["running"] + each["queued"] + each["kv_used_tokens"] for each in state["replicas"])
-    return load + state["router"]["queued"] == 0
+    return load + state["router"]["open"] == 0

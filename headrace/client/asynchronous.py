@@ -11,6 +11,7 @@ from headrace.protocol.errors import HeadraceError, InvalidRequestError, StreamE
 from headrace.protocol.events import Event, Result
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8000"
+_CLOSE_S = 5
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -50,6 +51,9 @@ class AsyncStream:
                 await asyncio.shield(self._submitting)
             except asyncio.CancelledError:  # or the stream would run on, under an id that nobody knows
                 await self.aclose()
+                raise
+            except HeadraceError:
+                self._submitting = None
                 raise
         return self
 
@@ -98,9 +102,10 @@ class AsyncStream:
     async def aclose(self) -> None:
         """Stops reading. Cancels an open stream, unless it was only attached to."""
         if self._submitting and self._result.state in ("queued", "running"):
-            with suppress(HeadraceError):
-                await self._submitting
-                await self._transport.cancel(self.id)
+            with suppress(HeadraceError, TimeoutError):
+                async with asyncio.timeout(_CLOSE_S):
+                    await self._submitting
+                    await self._transport.cancel(self.id)
         if self._events is not None and not self._events.ag_running:  # another task may be reading
             await self._events.aclose()
 

@@ -67,12 +67,11 @@ class HttpTransport:
                 ) as reply:
                     await self._check(reply)
                     async for line in reply.aiter_lines():
-                        failing_since = None
                         if line.startswith("data:"):
                             event = json.loads(line[5:])
                             if event.get("resumable"):
                                 raise UnavailableError(event["message"])
-                            after = event["seq"]
+                            after, failing_since = event["seq"], None
                             if is_last(event):
                                 last = event  # held until the reply is read out, which keeps the connection
                             else:

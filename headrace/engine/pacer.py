@@ -31,9 +31,10 @@ class Pacer:
         if furthest is None:
             return most
         spent = sum(self._weight(sequence.num_computed) for sequence in decoding)
-        affordable = (self._target_s / self._seconds_per_token - spent) / self._weight(furthest)
-        # Where the streams alone take the whole target, prompts still get as many rows as they do.
-        return min(len(decoding) + int(max(affordable, len(decoding), _LEAST_PROMPT_TOKENS)), most)
+        # Where the streams alone take the whole target, prompts still get half as much work as they do.
+        left = max(self._target_s / self._seconds_per_token - spent, len(decoding) / 2)
+        rows = max(int(left / self._weight(furthest)), _LEAST_PROMPT_TOKENS)
+        return min(len(decoding) + rows, most)
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
         if sum(end - start for _, start, end in chunks if end - start > 1) >= _LEAST_PROMPT_TOKENS:

@@ -91,7 +91,8 @@ class Scheduler:
     def _spend(self, budget: int) -> list[Chunk]:
         """Small gaps first, so a huge prompt holds nobody up. The oldest prompt cannot be starved."""
         oldest = next((sequence for sequence in self.running if sequence.gap > 1), None)
-        reserved = min(oldest.gap, budget // 4) if oldest else 0
+        spare = max(budget - sum(sequence.gap == 1 for sequence in self.running), 1)
+        reserved = min(oldest.gap, budget // 4, spare) if oldest else 0
         budget -= reserved
         chunks = []
         for sequence in sorted(self.running, key=lambda sequence: sequence.gap):

@@ -73,9 +73,9 @@ class Publisher:
 
     def _send(self, writes: dict[Generation, Write], report: Report | None) -> None:
         try:
-            lasts = self._writer.append(list(writes.values())) if writes else []
             if report:
                 self._writer.report(self._cluster_id, report.to_json())
+            lasts = self._writer.append(list(writes.values())) if writes else []
         except RedisError as error:
             logger.warning("Redis failed, trying again: %s", error)
             with self._lock:

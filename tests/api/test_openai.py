@@ -153,14 +153,16 @@ def turn(http, messages, headers=None, **fields):
 
 
 @pytest.mark.parametrize("how", ["context_key", "prompt_cache_key", "x-session-id", "no key"])
-def test_second_turns_find_their_cache_and_conversations_use_both_replicas(http, how):
+def test_second_turns_find_their_cache_and_conversations_use_both_replicas(cluster, http, how):
     used = set()
     for name in ("Ada", "Bo", "Cy", "Di"):
         key = {how: f"{how} {name}"}
         extra = {} if how == "no key" else {"headers": key} if how == "x-session-id" else key
         messages = user(f"I am {name}, and I came by {how}. " * 4 + "Tell me about rivers.")
+        eventually(lambda: is_idle(cluster.client))
         replica, _, first = turn(http, messages, **extra)
         messages += [first["choices"][0]["message"], *user("Go on.")]
+        eventually(lambda: is_idle(cluster.client))
         again, cached, _ = turn(http, messages, **extra)
         assert again == replica and cached >= first["usage"]["prompt_tokens"] - 15
         used.add(replica)

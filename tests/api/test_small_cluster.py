@@ -62,6 +62,7 @@ def test_a_prompt_above_the_pool_is_refused_at_once(client):
 
 
 def test_a_full_queue_answers_429_and_a_cancel_makes_room(client, http):
+    eventually(lambda: is_idle(client))
     replica = psutil.Process(client.cluster()["replicas"][0]["pid"])
     replica.suspend()
     try:

@@ -52,6 +52,7 @@ def test_line_separators_do_not_break_an_event():
 
 
 def test_a_hot_prefix_is_served_by_both_replicas(cluster, http):
+    eventually(lambda: is_idle(cluster.client))
     ids = submit(http, prompt=list(range(600, 900)), n=24, max_tokens=2)
     results = [cluster.client.attach(stream_id).result() for stream_id in ids]
     assert len({result.replica for result in results}) == 2

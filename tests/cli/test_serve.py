@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -36,6 +36,12 @@ def serving(*arguments, until="is ready", **options):
             server.terminate()
 
 
+def connections(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            yield from process.net_connections()
+
+
 def url_in(output):
     return re.search(r"ready at (\S+)\.", output)[1]
 
@@ -45,7 +51,7 @@ def test_it_serves_on_loopback_and_sigterm_leaves_nothing(smollm):
         assert "cpu back end" in output and "slow path" not in output
         assert Client(url_in(output)).generate("Hi", max_tokens=2).finish_reason == "length"
         processes = psutil.Process(server.pid).children(recursive=True)
-        for connection in (each for process in processes for each in process.net_connections() if each.raddr):
+        for connection in (each for each in connections(processes) if each.raddr):
             address = ipaddress.ip_address(connection.raddr.ip)
             assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
         server.terminate()

@@ -41,7 +41,7 @@ def test_steps_come_near_the_target_on_any_machine(seconds_per_token):
 
 
 def test_a_prompt_advances_where_the_streams_alone_exceed_the_target():
-    assert len(simulate(0.02, num_streams=32)) == 4096 // 32
+    assert len(simulate(0.02, num_streams=60)) <= 4096 // 12 + 1
 
 
 @pytest.mark.parametrize(("num_streams", "target_s"), [(0, 0.16), (1, 0)])
