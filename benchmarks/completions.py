@@ -102,7 +102,9 @@ def _parse(exchange: Exchange) -> Timing:
     for ended, event in _events(exchange):
         if "error" in event:
             raise BenchmarkError(f"the stream ended in an error: {event['error']}")
-        if any(choice.get("text") or not choice.get("finish_reason") for choice in event.get("choices", ())):
+        # An empty chunk is a token without text, unless it opens or closes the stream.
+        choices = event.get("choices", ())
+        if any(choice.get("text") or (chunks and not choice.get("finish_reason")) for choice in choices):
             chunks.append(ended)
         usage = event.get("usage") or usage
     if usage is None:

@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -71,6 +72,10 @@ def _deploy(
     tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
     if not settings.address:
         os.environ.update(_QUIET_RAY | os.environ)
+        # Ray's processes inherit this. When one wakes, it then waits for a pause in the kernels' work:
+        # preempting one of their threads would stall them all.
+        with suppress(AttributeError, OSError):  # only Linux has it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import ray
     from ray import serve
 

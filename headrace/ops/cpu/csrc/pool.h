@@ -50,8 +50,9 @@ class Pool {
  private:
   // state_ is job number * kJob + (workers may join ? kOpen : 0) + workers inside.
   static constexpr uint64_t kOpen = 1 << 16, kJob = 1 << 17;
-  // Long enough to bridge the Python between two steps; an idle engine then sleeps.
-  static constexpr std::chrono::microseconds kSpin{300};
+  // Long enough to bridge the Python between two steps, or another process's turn on a partner's
+  // core; an idle engine then sleeps. A waiting thread yields, so it keeps nobody from running.
+  static constexpr std::chrono::microseconds kSpin{5000};
 
   struct alignas(64) Share {
     std::atomic<long> next{0};
