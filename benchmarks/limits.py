@@ -12,7 +12,7 @@ from benchmarks.timing import BenchmarkError, wall_time
 from benchmarks.workloads import Callers, Request, Tokens, unrelated
 from headrace.models.files import fetch_model, read_json
 
-CHECKS = ("idle", "cached", "pause", "callers", "context")
+CHECKS = ("idle", "cached", "pause", "shared", "callers", "context")
 IDLE_S = 15
 LONG_PROMPT_SHARE = 0.88  # of the context; by default the server refuses a prompt over 0.9
 
@@ -54,6 +54,19 @@ def pause(cluster: Target, tokens: Tokens) -> Figures:
     )
     yield f"Longest pause of {len(streams)} streams while {len(prompt):,} tokens are read, ms", 1e3 * longest
     yield "That prompt's first token, ms", 1e3 * reading.first_token
+
+
+def shared(cluster: Target, tokens: Tokens) -> Figures:
+    """The prefixes are cached first, so that the steps only decode."""
+    one = tokens.draw(1024)
+    for name, prompts in (
+        ("one prefix", [one] * 16),
+        ("16 prefixes", [tokens.draw(1024) for _ in range(16)]),
+    ):
+        cluster.run([[Request(prompt, 1)] for prompt in prompts])
+        timings = cluster.run([[Request(prompt + tokens.draw(4), 64)] for prompt in prompts])
+        seconds = median(timing.ended - timing.chunks[0] for timing in timings)
+        yield f"A step of 16 streams under {name} of {len(one):,} tokens, ms", 1e3 * seconds / 63
 
 
 def growth(cluster: Target, loads: dict[str, Callers], config: dict[str, Any]) -> Figures:
@@ -103,6 +116,8 @@ def main() -> int:
                 yield from cached(cluster, engine, tokens)
         elif check == "pause":
             yield from pause(cluster, tokens)
+        elif check == "shared":
+            yield from shared(cluster, tokens)
         elif check == "callers":
             loads = {f"{count} callers": unrelated(tokens, count, 128, 128) for count in (32, 320)}
             yield from growth(cluster, loads, config)
