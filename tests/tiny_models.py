@@ -14,8 +14,10 @@ TINY_LLAMA = {
 }
 
 
-def save_tiny_llama(folder: Path, seed: int = 0, max_shard_size: str = "1GB", **config) -> Path:
-    """Saves a random float32 Llama, without a tokenizer. `config` overrides `TINY_LLAMA`.
+def save_tiny_llama(
+    folder: Path, seed: int = 0, max_shard_size: str = "1GB", dtype="float32", **config
+) -> Path:
+    """Saves a random Llama, without a tokenizer. `config` overrides `TINY_LLAMA`.
 
     transformers' own initialization gives nearly flat logits and attention, norms of one and biases of
     zero, which would hide most mistakes. Here every layer matters, and logits have a spread of about 2.
@@ -35,5 +37,5 @@ def save_tiny_llama(folder: Path, seed: int = 0, max_shard_size: str = "1GB", **
         else:
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1.2
             parameter.data = gain * noise / parameter.shape[1] ** 0.5
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder

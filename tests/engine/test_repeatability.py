@@ -55,7 +55,7 @@ def was_preempted(trace):
 def model(tmp_path_factory):
     """Three heads to a group and odd sizes, so that tiles straddle rows and end ragged."""
     sizes = {"hidden_size": 144, "intermediate_size": 200, "num_attention_heads": 6, "attention_bias": True}
-    return save_tiny_llama(tmp_path_factory.mktemp("model"), **sizes)
+    return save_tiny_llama(tmp_path_factory.mktemp("model"), dtype="bfloat16", **sizes)
 
 
 @pytest.fixture(scope="module", params=CPU_KERNELS)

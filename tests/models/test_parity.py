@@ -39,6 +39,13 @@ SHAPES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "bfloat16-weights-tied": {
+        "dtype": "bfloat16",
+        "vocab_size": 211,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "tie_word_embeddings": True,
+    },
     "llama3-head-128": {
         "head_dim": 128,
         "num_attention_heads": 2,

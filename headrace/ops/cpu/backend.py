@@ -4,6 +4,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,6 +17,8 @@ from headrace.ops.memory import default_host_cache_bytes
 from headrace.ops.sampling import Draw
 
 _PACK_ROWS = 1024  # widened to float32 at a time, so that loading needs little spare memory
+_HUGE_PAGE_BYTES = 2 << 20
+_STAGGER_BYTES = 317 << 12  # the golden section of a huge page, which spreads any number of layers evenly
 
 
 def _address(values: "array[int]") -> int:
@@ -31,6 +34,7 @@ class CpuBackend:
         self.dtype = native.FORMATS[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
         self._geometry, self._max_rows = geometry, max_rows
         self._arena = Arena()
+        self._num_caches = 0
         model = native.Model(
             format=native.FORMATS.index(self.dtype),
             hidden_size=geometry.hidden_size,
@@ -60,12 +64,15 @@ class CpuBackend:
             weight = self._interleave(weight)
             bias = None if bias is None else self._interleave(bias[:, None])[:, 0]
         outputs, inputs = padded(weight.shape[0]), padded(weight.shape[1])
+        compact = self.dtype == "int16" and weight.dtype == torch.bfloat16
+        bits = 8 if self.dtype == "int8" else 12 if compact else 16
         matrix = native.Matrix(
-            data=self._arena.allocate(outputs * inputs * (1 if self.dtype == "int8" else 2)),
+            data=self._arena.allocate(outputs * inputs * bits // 8),
             scales=self._arena.allocate(4 * outputs),
             bias=None if bias is None else self.load_norm(bias).data_ptr(),
             outputs=outputs,
             inputs=inputs,
+            compact=compact,
         )
         for first in range(0, len(weight), _PACK_ROWS):
             rows = pad(weight[first : first + _PACK_ROWS].float(), (0, inputs - weight.shape[1])).contiguous()
@@ -80,7 +87,11 @@ class CpuBackend:
         return vectors.transpose(0, 1).flatten(0, 2)
 
     def allocate_cache(self, num_blocks: int) -> int:
-        return self._arena.allocate(num_blocks * self.block_bytes)
+        # Were the layers aligned alike, one step would wait for a fresh huge page in each of them.
+        self._num_caches += 1
+        phase = self._num_caches * _STAGGER_BYTES % _HUGE_PAGE_BYTES
+        start = self._arena.allocate(num_blocks * self.block_bytes + _HUGE_PAGE_BYTES)
+        return start + (phase - start) % _HUGE_PAGE_BYTES
 
     def compile(self, forward: Callable[[Ops], Tensor]) -> Forward:
         recorder = Recorder(self._geometry, self._arena, self._max_rows)

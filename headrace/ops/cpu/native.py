@@ -28,7 +28,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "data scales bias") + _fields(c_int32, "outputs inputs")
+    _fields_ = _fields(c_void_p, "data scales bias") + _fields(c_int32, "outputs inputs compact")
 
 
 class Op(Structure):

@@ -13,6 +13,7 @@ struct Matrix {
   float* scales;      // [outputs]
   const float* bias;  // [outputs], or null
   int32_t outputs, inputs;  // both padded
+  int32_t compact;          // whether Int16 weights are stored as compact.h says
 };
 
 enum OpKind : int32_t { kEmbed, kLinear, kAddLinear, kGatedLinear, kRotate, kAttend, kKeepOutputs, kNormalize };

@@ -41,9 +41,9 @@ class Linear {
     const long rows = step_.num_rows(), panels = packed_.num_panels();
     const long most_rows = std::max(kBlockBytes / (2 * stride_), kLeastBlockRows);
     const long block_rows = round_up(divide_up(rows, divide_up(rows, most_rows)), Format::kTileRows);
-    step_.pool.run(divide_up(rows, block_rows) * panels, [&](long task, int) {
+    step_.pool.run(divide_up(rows, block_rows) * panels, [&](long task, int thread) {
       const long first = task / panels * block_rows;
-      multiply_panel(task % panels, first, std::min(block_rows, rows - first));
+      multiply_panel(task % panels, first, std::min(block_rows, rows - first), thread);
     });
   }
 
@@ -52,10 +52,12 @@ class Linear {
   static constexpr long kPairBytes = Packed<Format>::kPairBytes;
   static constexpr int kPairsPerLine = 64 / kPairBytes;
   static constexpr long kPrefetchBytes = 768;
+  static constexpr int kCompactRows = kRegisters == 32 ? 5 : 4;  // whose sums leave registers for expanding
 
-  // Where a tile prefetches, from the start of its strips, and how far that moves per line read.
-  struct Prefetch {
-    long offset, advance;
+  struct Strips {
+    const char* operator[](int v) const { return first + v * gap; }
+    const char* first;
+    long gap;
   };
 
   void encode_row(long row, int thread) {
@@ -69,40 +71,86 @@ class Linear {
     scales_[row] = encode<typename Format::Input>(x, size, inputs_ + row * stride_);
   }
 
-  void multiply_panel(long panel, long first, long rows) const {
+  void multiply_panel(long panel, long first, long rows, int thread) const {
     const long passes = divide_up(rows, Format::kTileRows), bytes = packed_.strip_bytes();
+    const long gap = packed_.num_panels() * bytes;
     const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
     for (int strip = 0; strip < kPanelStrips; strip += width) {
+      const Strips stored{packed_.strip(panel, strip), gap};
+      const long column = panel * kPanelOutputs + strip * kLanes;
+      if constexpr (std::is_same_v<Format, Int16>) {
+        if (op_.matrix.compact && rows <= kCompactRows) {
+          with_rows<kCompactRows>(rows, [&](auto R) { multiply_compact<R, tile_vectors<Format>(R)>(stored, first, column); });
+          continue;
+        }
+      }
+      const Strips plain = op_.matrix.compact ? expand(stored, width, thread) : stored;
       for (long pass = 0, row = 0; pass < passes; pass++) {
         const long count = divide_up(rows - row, passes - pass);
         // Several passes share the fetching of the next panel, so memory is busy during all.
-        const Prefetch prefetch = passes == 1 ? Prefetch{kPrefetchBytes, 64}
-                                              : Prefetch{bytes + bytes * pass / passes, divide_up(64, passes)};
+        const bool fetches_own = passes == 1 && !op_.matrix.compact;
+        const Strips ahead{stored.first + (fetches_own ? kPrefetchBytes : bytes + bytes * pass / passes), gap};
+        const long advance = divide_up(64 * bytes, passes * packed_.plain_strip_bytes());
         with_rows<Format::kTileRows>(count, [&](auto R) {
           constexpr int V = tile_vectors<Format>(R);
-          if (width == V) return multiply_tile<R, V>(panel, strip, first + row, prefetch);
-          multiply_tile<R, 2>(panel, strip, first + row, prefetch);
+          if (width == V) return multiply_tile<R, V>(plain, ahead, advance, first + row, column);
+          multiply_tile<R, 2>(plain, ahead, advance, first + row, column);
         });
         row += count;
       }
     }
   }
 
+  // For each line that it reads, it prefetches at `ahead` and moves that on by `advance` bytes.
   template <int R, int V>
-  [[gnu::noinline, gnu::flatten]] void multiply_tile(long panel, int strip, long row, Prefetch prefetch) const {
+  [[gnu::noinline, gnu::flatten]] void multiply_tile(Strips strips, Strips ahead, long advance, long row,
+                                                     long column) const {
     const char* columns[V];
-    unrolled<V>([&](int v) { columns[v] = packed_.strip(panel, strip + v); });
+    unrolled<V>([&](int v) { columns[v] = strips[v]; });
+    const uint16_t* inputs = inputs_ + row * stride_;
+    const long stride = stride_, bytes = packed_.plain_strip_bytes();
+    Tile<Format, R, V> tile;
+    for (long offset = 0; offset < bytes; offset += 64, inputs += 2 * kPairsPerLine) {
+      unrolled<V>([&](int v) { fetch_line(ahead[v]); });
+      ahead.first += advance;
+      unrolled<kPairsPerLine>([&](int i) { tile.add(inputs + 2 * i, stride, columns, offset + i * kPairBytes); });
+    }
+    finish(tile, row, column);
+  }
+
+  // Integer sums are exact, so this gives the bits that expand() and multiply_tile() would.
+  template <int R, int V>
+  [[gnu::noinline, gnu::flatten]] void multiply_compact(Strips strips, long row, long column) const {
     const uint16_t* inputs = inputs_ + row * stride_;
     const long stride = stride_, bytes = packed_.strip_bytes();
     Tile<Format, R, V> tile;
-    for (long offset = 0; offset < bytes; offset += 64, inputs += 2 * kPairsPerLine) {
-      unrolled<V>([&](int v) { fetch_line(columns[v] + prefetch.offset); });
-      prefetch.offset += prefetch.advance;
-      unrolled<kPairsPerLine>([&](int i) { tile.add(inputs + 2 * i, stride, columns, offset + i * kPairBytes); });
+    for (long offset = 0; offset < bytes; offset += Compact::kUnitBytes, inputs += Compact::kUnitInputs) {
+      unrolled<V>([&](int v) {
+        for (long line = 0; line < Compact::kUnitBytes; line += 64) fetch_line(strips[v] + offset + line + kPrefetchBytes);
+        Compact::expand(strips[v] + offset, [&](int pair, Words weights) { tile.add(inputs + 2 * pair, stride, v, weights); });
+      });
     }
+    finish(tile, row, column);
+  }
+
+  // Many rows share the work of expanding.
+  Strips expand(Strips strips, int count, int thread) const {
+    const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
+    char* const plain = reinterpret_cast<char*>(step_.scratch[thread].halves.reserve(count * plain_bytes / 2));
+    char* to = plain;
+    for (int v = 0; v < count; v++) {
+      for (long offset = 0; offset < bytes; offset += Compact::kUnitBytes, to += 4 * sizeof(Words)) {
+        Compact::expand(strips[v] + offset, [&](int pair, Words weights) { store(to + pair * sizeof(Words), weights); });
+      }
+    }
+    return {plain, plain_bytes};
+  }
+
+  template <int R, int V>
+  [[gnu::always_inline]] void finish(const Tile<Format, R, V>& tile, long row, long column) const {
     Floats values[R][V];
     unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[r][v] = tile.value(r, v); }); });
-    for (int r = 0; r < R; r++) finish<V>(values[r], row + r, panel * kPanelOutputs + strip * kLanes);
+    for (int r = 0; r < R; r++) finish<V>(values[r], row + r, column);
   }
 
   template <int V>

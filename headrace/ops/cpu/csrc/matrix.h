@@ -5,7 +5,7 @@
 // streams, which one core pulls from memory faster than a single stream.
 #pragma once
 
-#include "formats.h"
+#include "compact.h"
 #include "step.h"
 
 namespace headrace {
@@ -20,12 +20,33 @@ struct Packed {
   const Matrix& matrix;
 
   long num_panels() const { return matrix.outputs / kPanelOutputs; }
-  long strip_bytes() const { return matrix.inputs / 2 * kPairBytes; }
+  long plain_strip_bytes() const { return matrix.inputs / 2 * kPairBytes; }
+  long strip_bytes() const { return matrix.compact ? plain_strip_bytes() / 4 * 3 : plain_strip_bytes(); }
   char* strip(long panel, int j) const { return matrix.data + (j * num_panels() + panel) * strip_bytes(); }
+  char* strip_of(long output) const { return strip(output / kPanelOutputs, output / kLanes % kPanelStrips); }
 
-  Stored& at(long output, long input) const {
-    auto* first = reinterpret_cast<Stored*>(strip(output / kPanelOutputs, output / kLanes % kPanelStrips));
-    return first[(input / 2 * kLanes + output % kLanes) * 2 + input % 2];
+  void write(long output, const float* weights, uint16_t* scratch) const {
+    char* to = strip_of(output);
+    if (matrix.compact) {
+      const float inverse = 1.0f / (matrix.scales[output] = Compact::scale(weights, matrix.inputs));
+      for (long i = 0; i < matrix.inputs; i++) Compact::write(to, output % kLanes, i, weights[i] * inverse);
+      return;
+    }
+    matrix.scales[output] = encode<Format>(weights, matrix.inputs, scratch);
+    for (long i = 0; i < matrix.inputs; i++) at(to, output % kLanes, i) = static_cast<Stored>(scratch[i]);
+  }
+
+  void read(long output, long size, float* out) const {
+    char* from = strip_of(output);
+    const long lane = output % kLanes;
+    for (long i = 0; i < size; i++) {
+      const float value = matrix.compact ? Compact::value(from, lane, i) : Format::value(at(from, lane, i));
+      out[i] = value * matrix.scales[output];
+    }
+  }
+
+  static Stored& at(char* strip, long lane, long input) {
+    return reinterpret_cast<Stored*>(strip)[(input / 2 * kLanes + lane) * 2 + input % 2];
   }
 };
 
@@ -35,11 +56,7 @@ void pack(Step& step, const Matrix& matrix, const float* weights, long first, lo
   step.pool.run(divide_up(count, kLanes), [&](long strip, int thread) {
     uint16_t* encoded = step.scratch[thread].halves.reserve(matrix.inputs);
     for (long row = strip * kLanes; row < std::min(count, (strip + 1) * kLanes); row++) {
-      matrix.scales[first + row] = encode<Format>(weights + row * matrix.inputs, matrix.inputs, encoded);
-      auto* to = &Packed<Format>{matrix}.at(first + row, 0);
-      for (long i = 0; i < matrix.inputs; i++) {
-        to[i / 2 * 2 * kLanes + i % 2] = static_cast<typename Format::Stored>(encoded[i]);
-      }
+      Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, encoded);
     }
   });
 }
@@ -56,8 +73,7 @@ void embed(Step& step, const Op& op, const Batch& batch) {
       std::copy_n(batch.embeddings + (-1 - id) * size, size, out);
       return;
     }
-    const auto* from = &Packed<Format>{op.matrix}.at(id, 0);
-    for (long i = 0; i < size; i++) out[i] = Format::value(from[i / 2 * 2 * kLanes + i % 2]) * op.matrix.scales[id];
+    Packed<Format>{op.matrix}.read(id, size, out);
   });
 }
 

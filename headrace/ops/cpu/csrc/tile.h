@@ -47,6 +47,11 @@ struct Tile {
     });
   }
 
+  // The same for one column vector, whose weights are at hand.
+  [[gnu::always_inline]] void add(const uint16_t* rows, long row_stride, int v, Words weights) {
+    unrolled<R>([&](int r) { sums[r][v] = Format::dot(sums[r][v], Words{} + load<uint32_t>(rows + r * row_stride), weights); });
+  }
+
   Floats value(int r, int v) const { return Format::value(sums[r][v]); }
 };
 

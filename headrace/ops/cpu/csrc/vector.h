@@ -75,7 +75,13 @@ inline Floats high_bfloat16(Words pairs) { return (Floats)(pairs & 0xffff0000u);
 // multiply_add:   a * b + c
 // dot_int16:      adds the products of each lane's two int16 pairs to that lane of `sum`
 // widen_int8:     reads 2 * kLanes int8 values as int16
+// signed_powers:  turns each byte 8 * s + e into the int8 (-1)^s * 2^e
+// dot_bytes:      for each int16, the sum of the products of its two uint8 in `a` and its two int8 in `b`
 // any:            whether a comparison held in some lane
+#if defined(__AVX2__)
+inline __m128i powers_table() { return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0); }
+#endif
+
 #if defined(__AVX512VNNI__)
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -83,6 +89,10 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 inline Words widen_int8(const void* from) { return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
+inline Words signed_powers(Words codes) {
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, powers_table()), (__m512i)codes);
+}
+inline Words dot_bytes(Words a, Words b) { return (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 inline bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
 
 #elif defined(__AVX2__)
@@ -94,6 +104,10 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
   return sum;
 }
 inline Words widen_int8(const void* from) { return (Words)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+inline Words signed_powers(Words codes) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(powers_table()), (__m256i)codes);
+}
+inline Words dot_bytes(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
 #else
@@ -108,10 +122,22 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 inline Ints dot_int16(Ints sum, Words a, Words b) {
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 inline Words widen_int8(const void* from) {
   using Narrow = int8_t __attribute__((vector_size(2 * kLanes)));
-  using Wide = int16_t __attribute__((vector_size(4 * kLanes)));
-  return (Words) __builtin_convertvector(load<Narrow>(from), Wide);
+  return (Words) __builtin_convertvector(load<Narrow>(from), Shorts);
+}
+inline Words signed_powers(Words codes) {
+  using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+  const Bytes code = (Bytes)codes;
+  Bytes power = (code & 1) + 1;
+  power = (code & 2) != 0 ? power << 2 : power;
+  power = (code & 4) != 0 ? power << 4 : power;
+  return (Words)(code > 7 ? -power : power);
+}
+inline Words dot_bytes(Words a, Words b) {
+  const Shorts x = (Shorts)a, y = (Shorts)b;
+  return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
 }
 inline bool any(Ints mask) {
   int32_t bits = 0;

@@ -1,0 +1,62 @@
+// Int16 weights in 12 bits each, for a checkpoint in bfloat16. Decoding one stream is bound by memory,
+// so a quarter fewer bytes is a third more speed.
+//
+// Such a weight has 8 significant bits. Under a scale that is a power of two, its fixed-point value
+// is therefore a byte times +-2^e, with e from 0 to 6: a byte and a four-bit code, with nothing lost.
+// A unit holds four pairs of a strip in three vectors: the bytes of pairs 0 and 1 in turn, those of
+// pairs 2 and 3, and the codes, in the low halves for the first vector and the high for the second.
+#pragma once
+
+#include "formats.h"
+
+namespace headrace {
+
+struct Compact {
+  static constexpr long kUnitInputs = 8, kVectorBytes = 4 * kLanes, kUnitBytes = 3 * kVectorBytes;
+
+  static float scale(const float* x, int size) {
+    Floats peak{};
+    for (int i = 0; i < size; i += kLanes) peak = larger(absolute(load<Floats>(x + i)), peak);
+    return std::exp2(std::ceil(std::log2(std::max(Int16::scale(x, size), largest(peak) / (255 << 6)))));
+  }
+
+  // The strip must start out zeroed.
+  static void write(char* strip, long lane, long input, float value) {
+    int exponent = 0;
+    float size = std::fabs(value);
+    for (; size >= 255.5f && exponent < 6; exponent++) size *= 0.5f;
+    const Place place(lane, input);
+    strip[place.byte] = static_cast<char>(load<uint32_t>(&(size += kRounder)));
+    strip[place.code] |= static_cast<char>((exponent + 8 * (value < 0)) << place.shift);
+  }
+
+  static int value(const char* strip, long lane, long input) {
+    const Place place(lane, input);
+    const int code = strip[place.code] >> place.shift;
+    return (static_cast<uint8_t>(strip[place.byte]) << (code & 7)) * (code & 8 ? -1 : 1);
+  }
+
+  // Calls body(pair, weights) for the four pairs of a unit.
+  template <class Body>
+  [[gnu::always_inline]] static void expand(const char* unit, Body body) {
+    const Words codes = load<Words>(unit + 2 * kVectorBytes);
+    for (int half = 0; half < 2; half++) {
+      const Words bytes = load<Words>(unit + half * kVectorBytes);
+      const Words factors = signed_powers((codes >> (4 * half)) & 0x0f0f0f0fu);
+      body(2 * half, dot_bytes(bytes & 0x00ff00ffu, factors));
+      body(2 * half + 1, dot_bytes(bytes & 0xff00ff00u, factors));
+    }
+  }
+
+ private:
+  struct Place {
+    Place(long lane, long input) : shift(input & 4) {
+      const long within = input / kUnitInputs * kUnitBytes + 4 * lane + 2 * (input % 2) + input / 2 % 2;
+      byte = within + shift / 4 * kVectorBytes;
+      code = within + 2 * kVectorBytes;
+    }
+    long shift, byte, code;
+  };
+};
+
+}  // namespace headrace
