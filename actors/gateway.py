@@ -15,12 +15,14 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from headrace.api.app import create_app
+from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.listener import bind
 from headrace.protocol.errors import UnavailableError
 from headrace.settings import Settings
 
 _ROUTER_TIMEOUT_S = 30
+_EMBEDDER_TIMEOUT_S = 600
 
 
 class _Listener(uvicorn.Server):
@@ -31,7 +33,9 @@ class _Listener(uvicorn.Server):
 
 @serve.ingress()
 class GatewayActor:
-    async def __init__(self, settings: Settings, router: DeploymentHandle, listen: bool) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, router: DeploymentHandle, embedder: DeploymentHandle | None, listen: bool
+    ) -> None:
         methods = {name: router.options(method_name=name) for name in ("submit", "withdraw", "state")}
 
         async def call_router(method: str, *arguments: Any) -> Any:
@@ -41,7 +45,19 @@ class GatewayActor:
             except (TimeoutError, RayError, RayServeException) as error:
                 raise UnavailableError("The router is not answering.") from error
 
-        self._app = create_app(Gateway(settings, call_router))
+        async def embed(inputs: list[list[int]]) -> Any:
+            assert embedder is not None
+            try:
+                async with asyncio.timeout(_EMBEDDER_TIMEOUT_S):
+                    vectors = await embedder.embed.remote(inputs)
+            except (TimeoutError, RayError, RayServeException) as error:
+                raise UnavailableError("The embedder is not answering.") from error
+            if isinstance(vectors, Exception):
+                raise vectors
+            return vectors
+
+        gateway = Gateway(settings, call_router)
+        self._app = create_app(gateway, Embeddings(gateway, None if embedder is None else embed))
         if listen:  # Serve's proxy costs several times what the gateway itself does for each event
             config = uvicorn.Config(
                 self._app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75, ws="none"

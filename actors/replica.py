@@ -8,7 +8,6 @@ from ray import serve
 from headrace.models.files import fetch_model
 from headrace.settings import Settings
 from headrace.streams.store import Store
-from headrace.text.tokenizer import Tokenizer
 
 
 class ReplicaActor:
@@ -18,7 +17,9 @@ class ReplicaActor:
 
         from headrace.engine.engine import Engine
         from headrace.engine.runner import EngineConfig
+        from headrace.replica.preparation import Preparation
         from headrace.replica.worker import Worker
+        from headrace.text.loading import load_text
 
         folder = fetch_model(settings.model)
         device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
@@ -28,7 +29,10 @@ class ReplicaActor:
         self._id = serve.get_replica_context().replica_id.unique_id
         node = ray.get_runtime_context().get_node_id()
         store = Store(settings.keyspace())
-        self._worker = Worker(Engine(folder, config), Tokenizer(folder), store, cluster_id, self._id, node)
+        text = load_text(folder, settings.model_name, settings.tokenizer, settings.chat_template)
+        engine = Engine(folder, config)
+        preparation = Preparation(engine, folder, text.tokenizer, text.end_token_ids)
+        self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
         gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
 
     async def run(self, stream_id: str, *, target: str) -> bool:

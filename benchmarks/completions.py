@@ -79,6 +79,7 @@ def _encode(address: Address, model: str, request: Request) -> bytes:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        | request.fields
     )
     return (
         f"POST {address.root}/v1/completions HTTP/1.1\r\nHost: {address.host}:{address.port}\r\n"

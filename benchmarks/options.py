@@ -1,4 +1,4 @@
-"""What the two commands that measure Headrace have in common."""
+"""What the commands that measure Headrace have in common."""
 
 import argparse
 import json

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,7 @@ class Request:
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    fields: dict[str, Any] = field(default_factory=dict)  # more of the body, for Headrace over HTTP
 
 
 # Callers start together. Each sends its next request when its last one has ended.

@@ -1,4 +1,4 @@
-"""Builds the Serve application: gateway, router and replicas."""
+"""Builds the Serve application: gateway, router, replicas, and an embedder if one is asked for."""
 
 import secrets
 from typing import Any
@@ -7,6 +7,7 @@ import ray
 from ray import serve
 from ray.serve import Application
 
+from headrace.actors.embedder import EmbedderActor
 from headrace.actors.gateway import GatewayActor
 from headrace.actors.replica import ReplicaActor
 from headrace.deploy.resources import replica_share
@@ -53,10 +54,13 @@ def build(settings: Settings, listen: bool = False) -> Application:
     router = serve.deployment(
         RouterActor, name="router", max_ongoing_requests=_UNLIMITED, ray_actor_options=light, **_COMMON
     ).bind(settings, cluster_id, replicas)
+    embedder = serve.deployment(
+        EmbedderActor, name="embedder", max_ongoing_requests=_UNLIMITED, ray_actor_options=light, **_COMMON
+    )
     return serve.deployment(
         GatewayActor,
         name="gateway",
         max_ongoing_requests=_UNLIMITED,
         ray_actor_options=light | here,
         **_COMMON,
-    ).bind(settings, router, listen)
+    ).bind(settings, router, embedder.bind(settings) if settings.embedding_model else None, listen)

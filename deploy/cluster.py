@@ -18,12 +18,11 @@ from pydantic import SecretStr
 from headrace.client import Client
 from headrace.deploy import preflight
 from headrace.deploy.environment import private_ray_environment
+from headrace.deploy.models import locate_models
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import redis_socket
-from headrace.models.files import fetch_model
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
-from headrace.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,15 +72,7 @@ def _prepare(settings: Settings, progress: Callable[[str], None]) -> Settings:
     preflight.check_redis(settings)
     if settings.address:
         preflight.check_ray(settings.address)
-    progress(f"Fetching {settings.model}")
-    is_local = Path(settings.model).expanduser().is_dir()
-    on_nodes = settings.address and not is_local  # each node of an existing cluster downloads its own copy
-    folder = fetch_model(settings.model, weights=not on_nodes)
-    Tokenizer(folder)  # fails here, rather than once Ray is up
-    model = settings.model if on_nodes else str(folder.absolute())
-    return settings.model_copy(
-        update={"port": port, "model": model, "served_model_name": settings.model_name}
-    )
+    return locate_models(settings, progress).model_copy(update={"port": port})
 
 
 @contextmanager

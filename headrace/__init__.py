@@ -19,6 +19,7 @@ from headrace.protocol.events import Result, Usage
 if TYPE_CHECKING:
     from headrace.client import AsyncClient, AsyncStream, Client, Stream
     from headrace.deploy.local import local
+    from headrace.text.tokenizer import Tokenizer
 
 __all__ = [
     "AsyncClient",
@@ -33,15 +34,17 @@ __all__ = [
     "StartupError",
     "Stream",
     "StreamError",
+    "Tokenizer",
     "TooLargeError",
     "UnavailableError",
     "Usage",
     "local",
 ]
+_HOMES = {"local": "headrace.deploy.local", "Tokenizer": "headrace.text.tokenizer"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that the engine can be imported without their dependencies.
     if name in __all__:
-        return getattr(import_module("headrace.deploy.local" if name == "local" else "headrace.client"), name)
+        return getattr(import_module(_HOMES.get(name, "headrace.client")), name)
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

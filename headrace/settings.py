@@ -10,12 +10,18 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import StartupError
-from headrace.protocol.requests import Options, explain
+from headrace.protocol.fields import explain
+from headrace.protocol.requests import Options
 from headrace.streams.keys import Keyspace
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 JsonOptions = Annotated[
     Options, NoDecode, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+]
+Hosts = Annotated[
+    list[str],
+    NoDecode,
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
 ]
 
 
@@ -33,6 +39,18 @@ class Settings(BaseSettings):
     """A Hugging Face Hub id, or a folder."""
     served_model_name: str | None = None
     """The model's name in requests and replies. Default: the value of --model."""
+    tokenizer: str | None = None
+    """A Hub id, a folder or a tokenizer.json. Default: the model's own."""
+    chat_template: str | None = None
+    """A template's name, file or text. Default: the model's own, else one chosen by its id."""
+    draft_model: str | None = None
+    """A smaller model with the same vocabulary, to guess tokens for `speculative` requests."""
+    embedding_model: str | None = None
+    """The model behind /v1/embeddings. Default: the served one."""
+    served_embedding_model_name: str | None = None
+    """Its name in requests and replies. Default: the value of --embedding-model."""
+    allowed_media_domains: Hosts = Field(default_factory=list)
+    """Hosts that image URLs may point to, separated by commas. Default: data: URLs only."""
     replicas: int = Field(1, ge=1)
     """Copies of the model."""
     host: str = "127.0.0.1"
@@ -52,12 +70,12 @@ class Settings(BaseSettings):
     stream_ttl_s: int = Field(600, ge=10, le=2**30)
     """How long a finished stream can still be read."""
 
-    backend: Literal["auto", "cpu", "reference"] = "auto"
-    """cpu is the C++ kernels; reference is plain torch, on a GPU where there is one."""
+    backend: Literal["auto", "cpu", "reference", "transformers"] = "auto"
+    """cpu is the C++ kernels; reference is plain torch, on any GPU; transformers is the adapter."""
     dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes the faster on this CPU."""
     quantize: Literal["int8"] | None = None
-    """Converts the weights at load, which halves their memory and speeds up decoding. cpu back end only."""
+    """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
     cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
     """The instruction set of the cpu back end. Default: the best that this CPU has."""
     threads: int | None = Field(None, ge=1, le=1024)
@@ -90,6 +108,10 @@ class Settings(BaseSettings):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def embedding_model_name(self) -> str | None:
+        return self.embedding_model and (self.served_embedding_model_name or self.embedding_model)
 
     def keyspace(self) -> Keyspace:
         if self.redis_url is None:

@@ -75,6 +75,8 @@ class Dispatcher:
             raise
         self.queue |= {ticket.stream_id: _Entry(ticket) for ticket in tickets}
         self._dispatch()
+        if specs[0].options.timeout_ms:
+            self._spawn(self._time_out(specs[0].deadline, ids))
 
     def withdraw(self, stream_ids: list[str]) -> None:
         """Frees the places of streams that were cancelled while queued."""
@@ -115,6 +117,16 @@ class Dispatcher:
                     stream_id, "replica_failed", f"{MAX_ATTEMPTS} replicas failed while running it."
                 )
         self._dispatch()
+
+    async def _time_out(self, deadline: float, stream_ids: set[str]) -> None:
+        """Ends the streams that are in the queue after their deadline. A replica ends its own."""
+        while stream_ids := stream_ids & self.open:
+            await asyncio.sleep(min(max(deadline - time.time(), 0.05), 5))
+            late = [each for each in stream_ids if each in self.queue and time.time() >= deadline]
+            self.withdraw(late)
+            for stream_id in late:
+                with suppress(UnavailableError, NotFoundError):
+                    await self._store.cancel(stream_id, "timeout")
 
     async def _fail(self, stream_id: str, code: str, message: str) -> None:
         self.open.discard(stream_id)

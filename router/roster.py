@@ -30,6 +30,7 @@ class Roster:
             self._entries[status.id] = _Entry(ReplicaView(status.id, self._capacity), status)
         entry = self._entries[status.id]
         entry.status, entry.usable_until = status, time.monotonic() + _SILENCE_S
+        entry.view.capacity = self._capacity + status.draining
         entry.view.pending_tokens = status.pending_tokens
         entry.view.cached.update(map(bytes.fromhex, report.stored))
         entry.view.cached.difference_update(map(bytes.fromhex, report.evicted))

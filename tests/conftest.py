@@ -12,7 +12,7 @@ from headrace.models.files import fetch_model
 from headrace.settings import Settings
 from headrace.streams.keys import Keyspace
 from tests.serving import MODEL
-from tests.tiny_models import save_tiny_llama
+from tests.tiny_models import save_tiny_model
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
 settings.register_profile(
@@ -29,7 +29,7 @@ settings.load_profile("quick")  # pytest --hypothesis-profile=thorough overrides
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory) -> Path:
     """The folder of a random Llama with the sizes of `TINY_LLAMA`. Shared: copy it before changing it."""
-    return save_tiny_llama(tmp_path_factory.mktemp("tiny_model"))
+    return save_tiny_model(tmp_path_factory.mktemp("tiny_model"))
 
 
 @pytest.fixture(scope="session")

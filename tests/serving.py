@@ -1,13 +1,17 @@
 """Shared by the tests of the parts around the engine."""
 
 import asyncio
+import io
 import json
 import secrets
 import time
 
+from PIL import Image
+
 from headrace.protocol.spec import StreamSpec
 
 MODEL = "smollm"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def make_spec(**fields):
@@ -23,6 +27,11 @@ def make_spec(**fields):
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def image_file(colour, size=(64, 64), mode="RGB", format="PNG", **options):
+    Image.new(mode, size, colour).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
 
 
 def sse_data(text):

@@ -2,23 +2,24 @@
 
 import secrets
 import time
-from collections.abc import Iterable
 from dataclasses import replace
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from headrace.api.constraints import make_grammar
+from headrace.api.prompts import Prompts, check_ids
 from headrace.models.files import read_json
 from headrace.protocol.blocks import hash_blocks, root_hash
 from headrace.protocol.cluster import ModelInfo, Ticket
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError
-from headrace.protocol.requests import MAX_STREAMS, Message, OpenAIRequest, Options, Request, explain
-from headrace.protocol.spec import SamplingParams, StreamOptions, StreamSpec
+from headrace.protocol.fields import MAX_STREAMS, explain
+from headrace.protocol.requests import OpenAIRequest, Options, Request
+from headrace.protocol.spec import ReplyFormat, SamplingParams, StreamOptions, StreamSpec
 from headrace.settings import Settings
-from headrace.text.chat import ChatTemplate
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.grammars import Grammars
+from headrace.text.loading import load_text
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _OPENAI_DEFAULTS: dict[str, Any] = {"stream_partial_tokens": True, "include_timing": False}
@@ -48,15 +49,27 @@ def _model_defaults(folder: Path) -> dict[str, Any]:
 
 class Admission:
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self.tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate(folder, self.tokenizer)
+        self.text = load_text(folder, settings.model_name, settings.tokenizer, settings.chat_template)
+        self.prompts = Prompts(self.text, settings.max_prompt_ratio)
+        self._grammars = Grammars(self.text.tokenizer, self.text.end_token_ids)
         self._settings = settings
         self._defaults = _model_defaults(folder) | _stated(settings.override_generation_config)
 
-    def admit(self, request: Request, model: ModelInfo) -> tuple[list[StreamSpec], list[Ticket]]:
+    def screen(self, request: Request) -> None:
+        """The checks that come before any image is fetched."""
         if request.model and request.model != self._settings.model_name:
             message = f"This cluster serves {self._settings.model_name!r}, not {request.model[:200]!r}."
             raise NotFoundError(message, "model", "model_not_found")
+        if (count := request.num_streams) > MAX_STREAMS:
+            raise InvalidRequestError(
+                f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"
+            )
+        if request.image_urls() and not self.text.tiling:
+            raise InvalidRequestError(
+                "The request has an image, and this model reads only text here.", "images"
+            )
+
+    def admit(self, request: Request, images: list[bytes], model: ModelInfo) -> list[StreamSpec]:
         values = (
             (_OPENAI_DEFAULTS if isinstance(request, OpenAIRequest) else {})
             | self._defaults
@@ -65,90 +78,61 @@ class Admission:
         values["top_k"] = min(max(values.get("top_k", 0), 0), model.vocab_size)
         values.setdefault("seed", secrets.randbits(48))
         for name in ("logit_bias", "stop_token_ids"):
-            _check_ids(values.get(name, ()), name, model)
-        stop = values.get("stop", [])
-        max_tokens = request.max_completion_tokens or values.get("max_tokens", model.max_model_len)
+            check_ids(values.get(name, ()), name, model.vocab_size)
+        if request.max_completion_tokens:
+            values["max_tokens"] = request.max_completion_tokens
         sampling = _pick(SamplingParams, values | {"logprobs": request.num_logprobs()})
-        common = StreamSpec(
-            id="",
-            index=0,
-            fingerprint=model.fingerprint,
-            created=time.time(),
-            prompt_ids=[],
-            max_tokens=max_tokens,
-            options=_pick(StreamOptions, values),
-            eos_token_ids=[] if values.get("ignore_eos") else self.tokenizer.end_token_ids,
-            stop_token_ids=values.get("stop_token_ids", []),
-            stop=list(dict.fromkeys(filter(None, [stop] if isinstance(stop, str) else stop))),
-            context_key=request.context_key or request.prompt_cache_key or "",
-            cache_salt=request.cache_salt or "",
-        )
+        stop = [values["stop"]] if isinstance(values.get("stop"), str) else values.get("stop", [])
+        tools = [tool.name for tool in request.offered_tools()]
 
         specs: list[StreamSpec] = []
-        tickets = []
-        for ids in self._encode(request, model):
-            hashes = hash_blocks(root_hash(model.fingerprint, common.cache_salt), ids)
+        for prompt in self.prompts.encode(request, images, model):
+            grammar = self._grammar(request, prompt.thinking)
+            common = StreamSpec(
+                id="",
+                index=0,
+                fingerprint=model.fingerprint,
+                created=time.time(),
+                prompt_ids=prompt.ids,
+                max_tokens=_max_tokens(values, len(prompt.ids), model),
+                options=_pick(StreamOptions, values),
+                eos_token_ids=[] if values.get("ignore_eos") and not grammar else self.text.end_token_ids,
+                stop_token_ids=values.get("stop_token_ids", []),
+                stop=list(dict.fromkeys(filter(None, stop + ([] if grammar else prompt.stop)))),
+                context_key=request.context_key or request.prompt_cache_key or "",
+                cache_salt=request.cache_salt or "",
+                grammar=grammar,
+                reply=ReplyFormat(tools, request.parallel_tool_calls is not False, prompt.thinking),
+                images=prompt.images,
+                prompt_logprobs=request.num_prompt_logprobs(),
+            )
             for i in range(request.n or 1):
-                spec = replace(
-                    common,
-                    id=secrets.token_hex(16),
-                    index=len(specs),
-                    prompt_ids=ids,
-                    max_tokens=min(max_tokens, model.max_model_len - len(ids)),
-                    sampling=replace(sampling, seed=sampling.seed + i),
-                )
-                specs.append(spec)
-                tickets.append(Ticket(spec.id, len(ids), hashes, spec.context_key, specs[0].id))
-        return specs, tickets
+                own = replace(sampling, seed=sampling.seed + i)
+                specs.append(replace(common, id=secrets.token_hex(16), index=len(specs), sampling=own))
+        return specs
 
-    def _encode(self, request: Request, model: ModelInfo) -> Iterable[list[int]]:
-        source = request.source()
-        if isinstance(source[0], Message):
-            self._check_characters(sum(message.num_characters for message in source), "messages", model)
-            ids = self._template.encode([message.for_template() for message in source])
-            yield self._checked(ids, "messages", model)
-            return
-        if (count := len(source) * (request.n or 1)) > MAX_STREAMS:
-            raise InvalidRequestError(
-                f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"
-            )
-        for prompt in source:
-            if isinstance(prompt, str) and prompt:
-                self._check_characters(len(prompt), "prompt", model)
-                prompt = self.tokenizer.encode(prompt)
-            yield self._checked(cast(list[int], prompt), "prompt", model)
-
-    def _check_characters(self, count: int, param: str, model: ModelInfo) -> None:
-        """Refuses what no tokenizing could bring under the limit."""
-        if (fewest := count // self.tokenizer.max_token_chars) >= model.max_model_len:
-            self._check_length(fewest, f"{count} characters, so at least {fewest}", param, model)
-
-    def _checked(self, ids: list[int], param: str, model: ModelInfo) -> list[int]:
-        if not ids:
-            raise InvalidRequestError("The prompt is empty.", param)
-        self._check_length(len(ids), str(len(ids)), param, model)
-        _check_ids(ids, param, model)
-        return ids
-
-    def _check_length(self, count: int, told: str, param: str, model: ModelInfo) -> None:
-        context, ratio = model.max_model_len, self._settings.max_prompt_ratio
-        limit, reason = (
-            context - 1,
-            f"a context of {context} leaves room for a reply only up to {context - 1}",
-        )
-        if ratio and (share := int(Fraction(str(ratio)) * context)) < limit:
-            limit, reason = (
-                share,
-                f"the limit is {share} (--max-prompt-ratio {ratio} of a context of {context})",
-            )
-        if count > limit:
-            raise InvalidRequestError(
-                f"The prompt has {told} tokens, and {reason}.", param, "context_length_exceeded"
-            )
+    def _grammar(self, request: Request, thinking: str) -> str:
+        grammar, field = make_grammar(request, self.text.tokenizer, self.text.template.tool_style, thinking)
+        if grammar:
+            if request.ignore_eos:
+                message = f"`ignore_eos` cannot be used with `{field}`: a finished grammar ends the stream."
+                raise InvalidRequestError(message, "ignore_eos")
+            self._grammars.matcher(grammar, field)
+        return grammar
 
 
-def _check_ids(ids: Iterable[int], param: str, model: ModelInfo) -> None:
-    for token_id in ids:
-        if not 0 <= token_id < model.vocab_size:
-            message = f"`{param}` has the token id {token_id}; this model's are 0 to {model.vocab_size - 1}."
-            raise InvalidRequestError(message, param)
+def _max_tokens(values: dict[str, Any], num_prompt_tokens: int, model: ModelInfo) -> int:
+    max_length = min(values.get("max_length", model.max_model_len), model.max_model_len)
+    if max_length <= num_prompt_tokens:
+        message = f"`max_length` is {max_length}, and the prompt alone has {num_prompt_tokens} tokens."
+        raise InvalidRequestError(message, "max_length")
+    return int(min(values.get("max_tokens", max_length), max_length - num_prompt_tokens))
+
+
+def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
+    tickets: list[Ticket] = []
+    for previous, spec in zip([None, *specs], specs, strict=False):
+        if previous is None or previous.prompt_ids is not spec.prompt_ids:
+            hashes = hash_blocks(root_hash(spec.fingerprint, spec.cache_salt), spec.prompt_ids, spec.images)
+        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, spec.context_key, specs[0].id))
+    return tickets

@@ -10,18 +10,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.openai_routes import openai_routes
 from headrace.api.stream_routes import stream_routes
+from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.wire import error_response
 from headrace.protocol.errors import AuthenticationError, HeadraceError, UnavailableError
 
 _PROBES = ("/health", "/ready")
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway, embeddings: Embeddings) -> FastAPI:
     app = FastAPI(title="Headrace", openapi_url=None)
-    app.include_router(openai_routes(gateway))
+    app.include_router(openai_routes(gateway, embeddings))
+    app.include_router(tokenizer_routes(gateway))
     app.include_router(stream_routes(gateway))
     if gateway.settings.api_key is not None:
         app.add_middleware(_RequireKey, key=gateway.settings.api_key.get_secret_value())

@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
-from headrace.api.admission import Admission
+from headrace.api.admission import Admission, make_tickets
+from headrace.api.media import load_images
 from headrace.models.files import fetch_model
 from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket
 from headrace.protocol.errors import NotFoundError, UnavailableError
@@ -29,8 +30,8 @@ class Gateway:
         self.started = int(time.time())
         self.store = Store(settings.keyspace())
         self.reader = Reader(self.store, Subscriber(self.store.redis))
-        self._admission = Admission(settings, fetch_model(settings.model, weights=False))
-        self.tokenizer = self._admission.tokenizer
+        self.admission = Admission(settings, fetch_model(settings.model, weights=False))
+        self.tokenizer = self.admission.text.tokenizer
         self._call_router = call_router
         self._model: ModelInfo | None = None
         self._cleanups: set[asyncio.Task[None]] = set()
@@ -40,24 +41,29 @@ class Gateway:
         self._model = state.model or self._model
         return state
 
+    async def model(self) -> ModelInfo:
+        model = self._model or (await self.state()).model
+        if model is None:
+            raise UnavailableError("The model is still loading.")
+        return model
+
     async def submit(self, request: Request, size: int) -> list[StreamSpec]:
         """The streams outlive the call. `size` is the request's, in bytes."""
-        specs, tickets = await self._admit(request, size)
+        specs, tickets = await self.admit(request, size)
         await self._send(specs, tickets)
         return specs
 
     @asynccontextmanager
-    async def run(
-        self, request: Request, size: int
-    ) -> AsyncIterator[tuple[list[StreamSpec], AsyncIterator[Event]]]:
-        """The request's streams and their merged events. Leaving cancels the streams that are open."""
-        specs, tickets = await self._admit(request, size)
+    async def follow(
+        self, specs: list[StreamSpec], tickets: list[Ticket]
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        """Submits the streams and merges their events. Leaving cancels those that are open."""
         sending = asyncio.create_task(self._send(specs, tickets))
         unfinished = {spec.index: spec.id for spec in specs}
         try:
             await asyncio.shield(sending)
             async with aclosing(self._merge(specs, unfinished)) as events:
-                yield specs, events
+                yield events
         finally:
             if unfinished:
                 cleanup = asyncio.create_task(self._abandon(sending, list(unfinished.values())))
@@ -69,13 +75,18 @@ class Gateway:
         with suppress(UnavailableError):  # a router that misses this finds them ended when their turn comes
             await self._call_router("withdraw", stream_ids)
 
-    async def _admit(self, request: Request, size: int) -> tuple[list[StreamSpec], list[Ticket]]:
-        model = self._model or (await self.state()).model
-        if model is None:
-            raise UnavailableError("The model is still loading.")
-        if size > _INLINE_BYTES:
-            return await asyncio.to_thread(self._admission.admit, request, model)
-        return self._admission.admit(request, model)
+    async def admit(self, request: Request, size: int) -> tuple[list[StreamSpec], list[Ticket]]:
+        model = await self.model()
+        self.admission.screen(request)
+        urls = [image.url for image in request.image_urls()]
+        images = await load_images(urls, self.settings.allowed_media_domains, request.num_streams)
+
+        def admit() -> tuple[list[StreamSpec], list[Ticket]]:
+            specs = self.admission.admit(request, images, model)
+            return specs, make_tickets(specs)
+
+        is_slow = size > _INLINE_BYTES or images or request.tools or request.constraints()
+        return await asyncio.to_thread(admit) if is_slow else admit()
 
     async def _send(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
         if refusal := await self._call_router("submit", specs, tickets):

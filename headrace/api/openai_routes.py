@@ -5,18 +5,22 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
+from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.openai_shapes import Json, Shapes
 from headrace.api.wire import Reply, WhileConnected, error_body, read_request
 from headrace.protocol.errors import HeadraceError, NotFoundError, StreamError, UnavailableError
 from headrace.protocol.events import Event, Result, to_json
+from headrace.protocol.queries import EmbeddingRequest
 from headrace.protocol.requests import ChatRequest, CompletionRequest, OpenAIRequest
 
 
-def openai_routes(gateway: Gateway) -> APIRouter:
+def openai_routes(gateway: Gateway, embeddings: Embeddings) -> APIRouter:
     routes = APIRouter(prefix="/v1")
-    name = gateway.settings.model_name
-    card = {"id": name, "object": "model", "created": gateway.started, "owned_by": "headrace"}
+    cards = {
+        name: {"id": name, "object": "model", "created": gateway.started, "owned_by": "headrace"}
+        for name in (gateway.settings.model_name, embeddings.name)
+    }
 
     @routes.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
@@ -26,31 +30,40 @@ def openai_routes(gateway: Gateway) -> APIRouter:
     async def completions(http: Request) -> Response:
         return WhileConnected(partial(_answer, gateway, *await read_request(http, CompletionRequest)))
 
+    @routes.post("/embeddings")
+    async def embed(http: Request) -> Response:
+        request, _ = await read_request(http, EmbeddingRequest)
+
+        async def answer(reply: Reply) -> None:
+            await reply.json(await embeddings.answer(request), {})
+
+        return WhileConnected(answer)
+
     @routes.get("/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @routes.get("/models/{model:path}")
     async def get_model(model: str) -> Json:
-        if model != name:
-            raise NotFoundError(f"This cluster serves only {name!r}.", "model", "model_not_found")
-        return card
+        if model not in cards:
+            message = f"This cluster serves only {' and '.join(map(repr, cards))}."
+            raise NotFoundError(message, "model", "model_not_found")
+        return cards[model]
 
     return routes
 
 
 async def _answer(gateway: Gateway, request: OpenAIRequest, size: int, reply: Reply) -> None:
-    async with gateway.run(request, size) as (specs, events):
-        shapes = Shapes(
-            isinstance(request, ChatRequest), gateway.settings.model_name, specs, gateway.tokenizer
-        )
+    specs, tickets = await gateway.admit(request, size)
+    async with gateway.follow(specs, tickets) as events:
+        shapes = Shapes(request, gateway.settings.model_name, specs, gateway.tokenizer)
         results = [Result(spec.id, spec.index) for spec in specs]
         if request.stream:
             await _stream(request, shapes, results, events, reply)
             return
         async for event in events:
             _record(results, event)
-        await reply.json(shapes.whole(results, request.n or 1), _headers(results))
+        await reply.json(shapes.whole(results), _headers(results))
 
 
 async def _stream(
@@ -66,12 +79,10 @@ async def _stream(
                 await reply.start(_headers(results))
                 if shapes.is_chat:
                     await reply.write("".join(_data(shapes.opening(result.index)) for result in results))
-            if event["type"] == "tokens":
-                await reply.write(_data(shapes.chunk(event["index"], event["text"], event["tokens"])))
-            elif event["type"] == "end":
-                await reply.write(_data(shapes.chunk(event["index"], "", [], event["finish_reason"])))
+            if chunks := shapes.chunks(event, results[event["index"]]):
+                await reply.write("".join(map(_data, chunks)))
         if request.stream_options and request.stream_options.include_usage:
-            ending = _data(shapes.usage_chunk(results, request.n or 1)) + ending
+            ending = _data(shapes.usage_chunk(results)) + ending
     except HeadraceError as error:
         if not reply.is_streaming:
             raise

@@ -1,9 +1,9 @@
 """Streams' text and tokens in the shapes of OpenAI's completions and chat completions."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.protocol.events import Result
+from headrace.protocol.events import Event, Result
+from headrace.protocol.requests import ChatRequest, OpenAIRequest
 from headrace.protocol.spec import StreamSpec
 from headrace.text.tokenizer import Tokenizer
 
@@ -11,37 +11,68 @@ Json = dict[str, Any]
 Tokens = list[dict[str, Any]]
 
 
-@dataclass(slots=True)
 class Shapes:
     """For one request, whose streams are its choices."""
 
-    is_chat: bool
-    model: str
-    specs: list[StreamSpec]
-    tokenizer: Tokenizer
-    _offsets: dict[int, int] = field(default_factory=dict)  # per choice, the characters of its tokens so far
+    def __init__(
+        self, request: OpenAIRequest, model: str, specs: list[StreamSpec], tokenizer: Tokenizer
+    ) -> None:
+        self.is_chat = isinstance(request, ChatRequest)
+        self.model, self.specs, self.tokenizer = model, specs, tokenizer
+        self._request, self._n = request, request.n or 1
+        self._offsets: dict[int, int] = {}  # per choice, the characters of its tokens so far
+        self._unechoed = {spec.index for spec in specs} if request.reads_prompt else set()
 
-    def whole(self, results: list[Result], n: int) -> Json:
+    def whole(self, results: list[Result]) -> Json:
         choices = []
         for result in results:
-            choice = self._choice(result.index, result.tokens, result.finish_reason)
+            text, tokens = self._echo(result)
+            choice = self._choice(result.index, tokens + result.tokens, result)
             if self.is_chat:
-                choice["message"] = {"role": "assistant", "content": result.text, "refusal": None}
+                message = _message(result.text, result.reasoning, result.tool_calls)
+                content = {"content": None if result.tool_calls else ""}
+                choice["message"] = {"role": "assistant", "refusal": None} | content | message
             else:
-                choice["text"] = result.text
+                choice["text"] = text + result.text
             choices.append(choice)
-        return self._envelope("chat.completion", choices) | {"usage": self._usage(results, n)}
+        return self._envelope("chat.completion", choices) | {"usage": self._usage(results, self._n)}
 
     def opening(self, index: int) -> Json:
-        choice = self._choice(index, [], None) | {"delta": {"role": "assistant", "content": ""}}
+        choice = self._choice(index, []) | {"delta": {"role": "assistant", "content": ""}}
         return self._envelope("chat.completion.chunk", [choice])
 
-    def chunk(self, index: int, text: str, tokens: Tokens, reason: str | None = None) -> Json:
-        content = {"delta": {} if reason else {"content": text}} if self.is_chat else {"text": text}
-        return self._envelope("chat.completion.chunk", [self._choice(index, tokens, reason) | content])
+    def chunks(self, event: Event, result: Result) -> list[Json]:
+        """`result` is the event's stream, with the event added."""
+        choices = []
+        if "tokens" in event or event["type"] == "end":
+            text, tokens = self._echo(result)
+            text, tokens = text + event.get("text", ""), tokens + event.get("tokens", [])
+            if text or tokens or "tokens" in event:
+                calls = [call | {"index": i} for i, call in enumerate(event.get("tool_calls", ()))]
+                delta = _message(text, event.get("reasoning", ""), calls) or {"content": ""}
+                choices.append(
+                    self._choice(result.index, tokens)
+                    | ({"delta": delta} if self.is_chat else {"text": text})
+                )
+        if event["type"] == "end":
+            nothing: Json = {"delta": {}} if self.is_chat else {"text": ""}
+            choices.append(self._choice(result.index, [], result) | nothing)
+        return [self._envelope("chat.completion.chunk", [choice]) for choice in choices]
 
-    def usage_chunk(self, results: list[Result], n: int) -> Json:
-        return self._envelope("chat.completion.chunk", []) | {"usage": self._usage(results, n)}
+    def usage_chunk(self, results: list[Result]) -> Json:
+        return self._envelope("chat.completion.chunk", []) | {"usage": self._usage(results, self._n)}
+
+    def _echo(self, result: Result) -> tuple[str, Tokens]:
+        """The prompt's text and scored tokens, the first time that they are asked for."""
+        if result.index not in self._unechoed:
+            return "", []
+        self._unechoed.remove(result.index)
+        prompt, ids = self._request.source()[result.index // self._n], self.specs[result.index].prompt_ids
+        first: Json = {"id": ids[0], "logprob": None, "top_logprobs": None}
+        tokens = [each or first for each in result.prompt_logprobs or ()]
+        return prompt if isinstance(prompt, str) else self.tokenizer.decode(
+            ids, skip_special_tokens=False
+        ), tokens
 
     def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
         first = self.specs[0]
@@ -53,15 +84,16 @@ class Shapes:
             "choices": choices,
         }
 
-    def _choice(self, index: int, tokens: Tokens, reason: str | None) -> Json:
+    def _choice(self, index: int, tokens: Tokens, ended: Result | None = None) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if tokens and "logprob" in tokens[0]:
             choice["logprobs"] = (
                 self._chat_logprobs(tokens) if self.is_chat else self._text_logprobs(index, tokens)
             )
-        if reason:
-            choice["finish_reason"] = "length" if reason in ("length", "timeout") else "stop"
-            choice["finish_detail"] = reason
+        if ended:
+            natural = "tool_calls" if ended.tool_calls else "stop"
+            choice["finish_reason"] = "length" if ended.finish_reason in ("length", "timeout") else natural
+            choice["finish_detail"] = ended.finish_reason
         return choice
 
     @staticmethod
@@ -99,11 +131,29 @@ class Shapes:
             "tokens": list(map(self._name, tokens)),
             "token_logprobs": [token["logprob"] for token in tokens],
             "top_logprobs": [
-                {self._name(each): each["logprob"] for each in (*token["top_logprobs"], token)}
+                None if token["logprob"] is None else self._by_name([*token["top_logprobs"], token])
                 for token in tokens
             ],
             "text_offset": offsets,
         }
 
+    def _by_name(self, tokens: Tokens) -> dict[str, float]:
+        """Of two tokens that are spelled alike, the likelier."""
+        named: dict[str, float] = {}
+        for token in tokens:
+            named.setdefault(self._name(token), token["logprob"])
+        return named
+
     def _name(self, token: Json) -> str:
         return self.tokenizer.token_bytes(token["id"]).decode(errors="backslashreplace")
+
+
+def _message(text: str, reasoning: str, tool_calls: list[Json]) -> Json:
+    """Clients know the reasoning by one name or the other."""
+    fields = {
+        "content": text,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_calls": tool_calls,
+    }
+    return {name: value for name, value in fields.items() if value}

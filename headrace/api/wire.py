@@ -11,14 +11,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.protocol.errors import HeadraceError, InvalidRequestError, TooLargeError
-from headrace.protocol.requests import MAX_KEY_LENGTH, Request, explain
+from headrace.protocol.fields import MAX_KEY_LENGTH, Body, explain
+from headrace.protocol.queries import EmbeddingRequest
+from headrace.protocol.requests import Request
 
 MAX_BODY_BYTES = 8 << 20
 _KEEP_ALIVE_S = 15
-Body = TypeVar("Body", bound=Request)
+AnyBody = TypeVar("AnyBody", bound=Body)
+Routed = TypeVar("Routed", bound=Request | EmbeddingRequest)
 
 
-async def read_request(http: fastapi.Request, kind: type[Body]) -> tuple[Body, int]:
+async def read_body(http: fastapi.Request, kind: type[AnyBody]) -> tuple[AnyBody, int]:
     """The request and its size in bytes."""
     body = bytearray()
     async for chunk in http.stream():
@@ -26,14 +29,19 @@ async def read_request(http: fastapi.Request, kind: type[Body]) -> tuple[Body, i
         if len(body) > MAX_BODY_BYTES:
             raise TooLargeError(f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
     try:
-        request = kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8)), len(body)
     except ValidationError as error:
         raise InvalidRequestError(*explain(error, "The request body")) from None
+
+
+async def read_request(http: fastapi.Request, kind: type[Routed]) -> tuple[Routed, int]:
+    """The same, with the context key from the header if the body has none."""
+    request, size = await read_body(http, kind)
     if not (request.context_key or request.prompt_cache_key):
         request.context_key = http.headers.get("x-session-id", "")
         if len(request.context_key) > MAX_KEY_LENGTH:
             raise InvalidRequestError(f"The header x-session-id is over {MAX_KEY_LENGTH} characters.")
-    return request, len(body)
+    return request, size
 
 
 def error_body(error: HeadraceError) -> dict[str, Any]:

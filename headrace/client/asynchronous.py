@@ -1,7 +1,9 @@
 """The client for asyncio programs. The blocking one wraps it."""
 
 import asyncio
+import base64
 import os
+import struct
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -12,6 +14,7 @@ from headrace.protocol.events import Event, Result
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8000"
 _CLOSE_S = 5
+_EMBED_S = 900
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -30,6 +33,7 @@ class AsyncStream:
         self._submitting: asyncio.Task[None] | None = None
         self._result = Result(stream_id, seq=after)
         self._events: Any = None
+        self._pieces: list[str] = []
 
     @property
     def id(self) -> str:
@@ -40,6 +44,10 @@ class AsyncStream:
     def text(self) -> str:
         """The text so far."""
         return self._result.text
+
+    def window(self, size: int) -> list[str]:
+        """The last `size` pieces of that text."""
+        return self._pieces[max(len(self._pieces) - size, 0) :]
 
     def __await__(self) -> Any:
         return self.__aenter__().__await__()
@@ -65,7 +73,7 @@ class AsyncStream:
 
     async def __anext__(self) -> str:
         while event := await self.next_event():
-            if event["type"] == "tokens" and event["text"]:
+            if event["type"] in ("tokens", "end") and event.get("text"):
                 return str(event["text"])
         self._raise_error()
         raise StopAsyncIteration
@@ -81,6 +89,8 @@ class AsyncStream:
             raise
         if event:
             self._result.add(event)
+            if event["type"] in ("tokens", "end") and event.get("text"):
+                self._pieces.append(event["text"])
         return event
 
     async def events(self) -> AsyncIterator[Event]:
@@ -147,8 +157,7 @@ class AsyncClient:
         self, prompt: Prompt | None = None, *, messages: Messages | str | None = None, **fields: Any
     ) -> AsyncStream:
         """One stream, submitted when it is first awaited, entered or read."""
-        is_many = isinstance(prompt, list | tuple) and not all(isinstance(item, int) for item in prompt)
-        if is_many or fields.get("n") not in (None, 1):
+        if _is_many(prompt) or fields.get("n") not in (None, 1):
             raise InvalidRequestError("This gives one stream. For several, use submit() and attach().")
         return AsyncStream(self._transport, _request(prompt, messages, fields))
 
@@ -171,10 +180,43 @@ class AsyncClient:
 
     async def cluster(self) -> dict[str, Any]:
         """The content of `GET /v1/cluster`."""
-        return await self._transport.cluster()
+        return await self._transport.get("/v1/cluster")
+
+    async def embed(self, input: Prompt | Sequence[Prompt], **fields: Any) -> Any:
+        """A vector for one text or list of ids, and a list of vectors for a list of those."""
+        request = fields | {"input": input, "encoding_format": "base64"}
+        data = (await self._transport.post("/v1/embeddings", request, _EMBED_S))["data"]
+        packed = (base64.b64decode(each["embedding"]) for each in data)
+        vectors = [list(struct.unpack(f"<{len(each) // 4}f", each)) for each in packed]
+        return vectors if _is_many(input) else vectors[0]
+
+    async def tokenize(self, prompt: str | Sequence[str] | None = None, **fields: Any) -> Any:
+        """The ids of a text, or of each of several. Or of `messages=`, or of the names `token_strs=`."""
+        fields["messages"] = _conversation(fields.get("messages"))
+        return (await self._transport.post("/tokenize", {"prompt": prompt, **fields}))["tokens"]
+
+    async def detokenize(self, tokens: Sequence[int] | Sequence[Sequence[int]], **fields: Any) -> Any:
+        """The text of some ids, or of each list of them. With `return_token_strs`, their names."""
+        reply = await self._transport.post("/detokenize", {"tokens": tokens, **fields})
+        return reply.get("token_strs", reply["prompt"])
+
+    async def apply_template(self, messages: Messages | Sequence[Messages] | str, **fields: Any) -> Any:
+        """The prompt that a conversation becomes, or each of several."""
+        request = {"messages": _conversation(messages), **fields}
+        return (await self._transport.post("/apply-template", request))["prompt"]
+
+    async def tokenizer_info(self) -> dict[str, Any]:
+        """The content of `GET /tokenizer_info`."""
+        return await self._transport.get("/tokenizer_info")
 
 
 def _request(prompt: Any, messages: Messages | str | None, fields: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    return {"prompt": prompt, "messages": messages, **fields}
+    return {"prompt": prompt, "messages": _conversation(messages), **fields}
+
+
+def _conversation(messages: Any) -> Any:
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def _is_many(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and not all(isinstance(item, int) for item in prompt)

@@ -55,6 +55,9 @@ class Stream:
     def text(self) -> str:
         return self._stream.text
 
+    def window(self, size: int) -> list[str]:
+        return self._stream.window(size)
+
     def __enter__(self) -> Self:
         return self
 
@@ -128,3 +131,18 @@ class Client:
 
     def cluster(self) -> dict[str, Any]:
         return _wait(self._client.cluster())
+
+    def embed(self, input: Prompt | Sequence[Prompt], **fields: Any) -> Any:
+        return _wait(self._client.embed(input, **fields))
+
+    def tokenize(self, prompt: str | Sequence[str] | None = None, **fields: Any) -> Any:
+        return _wait(self._client.tokenize(prompt, **fields))
+
+    def detokenize(self, tokens: Sequence[int] | Sequence[Sequence[int]], **fields: Any) -> Any:
+        return _wait(self._client.detokenize(tokens, **fields))
+
+    def apply_template(self, messages: Messages | Sequence[Messages] | str, **fields: Any) -> Any:
+        return _wait(self._client.apply_template(messages, **fields))
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        return _wait(self._client.tokenizer_info())

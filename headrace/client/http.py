@@ -1,6 +1,7 @@
 """The native routes, from the caller's side."""
 
 import asyncio
+import base64
 import ipaddress
 import json
 import time
@@ -13,6 +14,7 @@ import httpx
 from headrace.protocol.errors import InvalidRequestError, UnavailableError, error_for_status
 from headrace.protocol.events import Event, is_last
 
+_REPLY_S = 60
 _PATIENCE_S = 15  # for a dropped stream to be reachable again
 
 
@@ -38,24 +40,27 @@ class HttpTransport:
         self._http = httpx.AsyncClient(
             base_url=address.rstrip("/").removesuffix("/v1"),
             headers={"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
-            timeout=httpx.Timeout(60, connect=5),
+            timeout=httpx.Timeout(_REPLY_S, connect=5),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30),
             trust_env=not is_loopback(address),  # a proxy cannot reach this machine's loopback
         )
 
     async def submit(self, request: dict[str, Any]) -> list[str]:
+        stream_ids: list[str] = (await self.post("/v1/streams", request))["streams"]
+        return stream_ids
+
+    async def post(self, path: str, request: dict[str, Any], patience_s: float = _REPLY_S) -> dict[str, Any]:
         try:
-            body = json.dumps(request, allow_nan=False)
+            body = json.dumps(request, allow_nan=False, default=_as_data_url)
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"The request cannot be written as JSON: {error}") from None
-        stream_ids: list[str] = (await self._call("POST", "/v1/streams", body))["streams"]
-        return stream_ids
+        return await self._call("POST", path, body, patience_s)
 
     async def cancel(self, stream_id: str) -> None:
         await self._call("DELETE", _path(stream_id))
 
-    async def cluster(self) -> dict[str, Any]:
-        return await self._call("GET", "/v1/cluster")
+    async def get(self, path: str) -> dict[str, Any]:
+        return await self._call("GET", path)
 
     async def events(self, stream_id: str, after: int) -> AsyncGenerator[Event, None]:
         """Connects again, from the last event, when the connection drops."""
@@ -88,10 +93,16 @@ class HttpTransport:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def _call(self, method: str, path: str, body: str | None = None) -> dict[str, Any]:
+    async def _call(
+        self, method: str, path: str, body: str | None = None, patience_s: float = _REPLY_S
+    ) -> dict[str, Any]:
         try:
             reply = await self._http.request(
-                method, path, content=body, headers={"content-type": "application/json"}
+                method,
+                path,
+                content=body,
+                headers={"content-type": "application/json"},
+                timeout=httpx.Timeout(patience_s, connect=5),
             )
         except httpx.TransportError as error:
             raise self._unreachable(error) from error
@@ -118,6 +129,13 @@ class HttpTransport:
         return UnavailableError(
             f"Cannot reach {self._address}: {str(error) or type(error).__name__}", code=code
         )
+
+
+def _as_data_url(value: Any) -> str:
+    """Bytes stand for an image, wherever its URL could."""
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
 
 
 def _path(stream_id: str) -> str:

@@ -8,41 +8,46 @@ import torch
 
 from headrace.engine import sampler
 from headrace.engine.block_pool import BlockPool
+from headrace.engine.drafter import Drafter
 from headrace.engine.pacer import Pacer
+from headrace.engine.packing import is_plain, pack, wants_hidden_states
 from headrace.engine.runner import EngineConfig, Runner
 from headrace.engine.scheduler import Chunk, Schedule, Scheduler
 from headrace.engine.sequence import Sequence
-from headrace.ops.batch import Batch
+from headrace.engine.speculation import Speculator
+from headrace.ops.interface import Forward
 from headrace.ops.sampling import INVALID_LOGITS
-from headrace.protocol.errors import InvalidRequestError
+from headrace.protocol.errors import InvalidRequestError, StreamError
 
 
 class Launched(NamedTuple):
     chunks: list[Chunk]
-    logits: torch.Tensor  # a row for each chunk that closes its sequence's gap
-    began: float = 0.0
+    logits: torch.Tensor  # a row for each plain chunk that closes its sequence's gap
+    others: list[tuple[Chunk, torch.Tensor]]  # the chunks with drafts or a readout, and their rows
+    began: float
 
 
 class Output(NamedTuple):
     sequence: Sequence
-    token_id: int | None  # None where the model's logits were not numbers; that ends the sequence
+    token_id: int | None  # None for a sequence that ends with an error, or that asked for no tokens
     logprobs: sampler.Logprobs | None
     finished: bool
+    error: StreamError | None = None
 
 
 class Engine:
     def __init__(self, folder: Path, config: EngineConfig | None = None) -> None:
-        self.config = config or EngineConfig()
-        self.runner = Runner(folder, self.config)
+        config = self.config = config or EngineConfig()
+        drafter = Drafter(config) if config.draft_model else None  # first, so the KV cache gets what is left
+        self.runner = Runner(folder, config)
         self.pool = BlockPool(self.runner.num_blocks)
-        self.scheduler = Scheduler(
-            self.pool, min(self.config.max_num_seqs, self.config.max_num_batched_tokens)
-        )
-        self.pacer = Pacer(self.config.target_step_ms / 1000, self.runner.even_position)
+        self.scheduler = Scheduler(self.pool, min(config.max_num_seqs, config.max_num_batched_tokens))
+        self.pacer = Pacer(config.target_step_ms / 1000, self.runner.even_position)
+        self.speculator = Speculator(self.scheduler, self.runner, config, drafter)
         self.sequences: dict[str, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
-        assert sequence.id not in self.sequences and not sequence.is_finished
+        assert sequence.id not in self.sequences and not (sequence.num_generated and sequence.is_finished)
         # The kernels index memory by these numbers, so they are checked here whoever checked before.
         info, ids = self.runner.info, [*sequence.token_ids, *sequence.sampling.logit_bias]
         if not sequence.token_ids or min(ids) < 0 or max(ids) >= info.vocab_size:
@@ -57,6 +62,7 @@ class Engine:
     def abort(self, sequence_id: str) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
             self.scheduler.remove(sequence)
+            self.speculator.forget(sequence)
 
     def step(self) -> list[Output]:
         return self.collect(self.launch(self.schedule().chunks))
@@ -67,27 +73,63 @@ class Engine:
 
     def launch(self, chunks: list[Chunk]) -> Launched:
         """On a GPU this returns before the logits are computed. Abort nothing until `collect`."""
-        if not chunks:
-            return Launched(chunks, torch.empty(0, self.runner.info.vocab_size))
-        began, batch = time.perf_counter(), Batch()
-        for sequence, start, end in chunks:
-            closes_gap = end == len(sequence.token_ids)
-            batch.add(sequence.token_ids[start:end], start, sequence.blocks, closes_gap, sequence.num_shared)
-        return Launched(chunks, self.runner.logits(batch), began)
+        began = time.perf_counter()
+        self.speculator.propose(chunks)
+        generating = [chunk for chunk in chunks if not wants_hidden_states(chunk)]
+        logits, others = _run(self.runner.logits, generating)
+        _, pooled = _run(self.runner.hidden_states, list(filter(wants_hidden_states, chunks)))
+        return Launched(chunks, logits, others + pooled, began)
 
     def collect(self, launched: Launched) -> list[Output]:
         for chunk in launched.chunks:
             self.scheduler.mark_computed(chunk)
-        ready = [chunk.sequence for chunk in launched.chunks if chunk.sequence.gap == 0]
-        samples = sampler.sample(self.runner.backend, launched.logits, ready)
-        self.pacer.observe(launched.chunks, time.perf_counter() - launched.began)
-        outputs = []
-        for sequence, (token_id, logprobs) in zip(ready, samples, strict=True):
-            if token_id == INVALID_LOGITS:
+        ready = [each.sequence for each in launched.chunks if is_plain(each) and each.sequence.gap == 0]
+        outputs = self._sample(launched.logits, ready)
+        for (sequence, _, end), rows in launched.others:
+            if sequence.readout and not sequence.readout.is_done:
+                sequence.readout.read(rows, end)
+            if sequence.gap == 0 and sequence.max_tokens == 0:
                 outputs.append(Output(sequence, None, None, True))
+            elif sequence.gap == 0:
+                outputs += self._verify(rows[-1 - len(sequence.drafts) :], sequence)
+        self.pacer.observe(launched.chunks, time.perf_counter() - launched.began)
+        for output in outputs:
+            if output.finished:
+                self.abort(output.sequence.id)
+        return outputs
+
+    def _verify(self, logits: torch.Tensor, sequence: Sequence) -> list[Output]:
+        """Samples as if a step at a time, for as long as the drafts are what it would have sampled."""
+        drafts, sequence.drafts = sequence.drafts, []
+        outputs = self._sample(logits[:1], [sequence])
+        for row, draft in enumerate(drafts, 1):
+            if outputs[-1].finished or outputs[-1].token_id != draft:
+                break
+            self.scheduler.mark_computed(Chunk(sequence, sequence.num_computed, sequence.num_computed + 1))
+            outputs += self._sample(logits[row : row + 1], [sequence])
+        return outputs
+
+    def _sample(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[Output]:
+        outputs = []
+        samples = sampler.sample(self.runner.backend, logits, sequences)
+        for sequence, (token_id, logprobs) in zip(sequences, samples, strict=True):
+            error = sequence.constraint.advance(token_id) if sequence.constraint else None
+            if token_id == INVALID_LOGITS and not error:
+                error = StreamError("The model's logits were not numbers.", code="invalid_logits")
+            if error:
+                outputs.append(Output(sequence, None, None, True, error))
             else:
                 sequence.token_ids.append(token_id)
                 outputs.append(Output(sequence, token_id, logprobs, sequence.is_finished))
-            if outputs[-1].finished:
-                self.abort(sequence.id)
         return outputs
+
+
+def _run(forward: Forward, chunks: list[Chunk]) -> tuple[torch.Tensor, list[tuple[Chunk, torch.Tensor]]]:
+    """The plain chunks' rows, which are sampled together, and each other chunk's."""
+    if not chunks:
+        return torch.empty(0, 0), []
+    others = [chunk for chunk in chunks if not is_plain(chunk)]
+    batch, counts = pack([*filter(is_plain, chunks), *others])
+    num_plain = len(chunks) - len(others)
+    plain, *rest = forward(batch).split([sum(counts[:num_plain]), *counts[num_plain:]])
+    return plain, list(zip(others, rest, strict=True))

@@ -3,15 +3,24 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
 
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import even_position, read_config, read_geometry
-from headrace.models.decoder import load_decoder
-from headrace.models.files import fingerprint
-from headrace.ops.select import select_backend
+from headrace.models.config import Config, even_position, is_fused, read_config, read_geometry
+from headrace.models.decoder import Decoder, load_decoder
+from headrace.models.files import fetch_tokenizer, fingerprint, weight_files
+from headrace.ops.interface import Device
+from headrace.ops.select import select_backend, torch_dtype
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from headrace.models.adapter import Adapter
+
+_UNSTATED_CONTEXT = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,47 +38,67 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     target_step_ms: float = 100.0
+    tokenizer: str | None = None
+    draft_model: str | None = None
 
 
 class Runner:
     """`logits(batch)` and `hidden_states(batch)` each run one forward pass."""
 
     def __init__(self, folder: Path, config: EngineConfig) -> None:
-        model = read_config(folder)
-        max_model_len = config.max_model_len or model.max_position_embeddings
-        if max_model_len > model.max_position_embeddings:
-            raise StartupError(
-                f"--max-model-len {max_model_len} is above the model's context "
-                f"of {model.max_position_embeddings}."
-            )
+        description = read_config(folder)
+        text = description.get_text_config()
+        context = getattr(text, "max_position_embeddings", None) or config.max_model_len or _UNSTATED_CONTEXT
+        max_model_len = config.max_model_len or context
+        if max_model_len > context:
+            raise StartupError(f"--max-model-len {max_model_len} is above the model's context of {context}.")
         if config.kv_cache_tokens and config.kv_cache_tokens < BLOCK_SIZE:
             raise StartupError(f"--kv-cache-tokens must be at least {BLOCK_SIZE}, the size of a block.")
-        self.backend = select_backend(
-            read_geometry(model, max_model_len),
-            backend=config.backend,
-            device=config.device,
-            dtype=config.dtype,
-            quantize=config.quantize,
-            variant=config.cpu_variant,
-            num_threads=config.threads,
-            max_rows=config.max_num_batched_tokens,
-        )
-        decoder = load_decoder(model, Checkpoint(folder), self.backend)
+        fused = is_fused(description) and config.backend != "transformers"
+        model = (_load_fused if fused else _load_adapted)(folder, description, config, max_model_len)
+        self.backend: Device = model.backend
 
         if config.kv_cache_tokens:
             self.num_blocks = config.kv_cache_tokens // BLOCK_SIZE
         else:
-            affordable = self.backend.default_cache_bytes() // (
-                self.backend.block_bytes * len(decoder.layers)
-            )
+            affordable = self.backend.default_cache_bytes() // model.block_bytes
             self.num_blocks = min(affordable, 4 * config.max_num_seqs * -(-max_model_len // BLOCK_SIZE))
-        caches = [self.backend.allocate_cache(self.num_blocks) for _ in decoder.layers]
-        self.logits = self.backend.compile(lambda ops: decoder.forward(ops, caches))
-        self.hidden_states = self.backend.compile(lambda ops: decoder.forward(ops, caches, logits=False))
-        self.even_position = even_position(model)
+        self.logits, self.hidden_states = model.compile(self.num_blocks)
+        self.even_position = even_position(text) if fused else _UNSTATED_CONTEXT
+        self.weight_bytes = sum(file.stat().st_size for file in weight_files(folder))
+        tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
         self.info = ModelInfo(
-            fingerprint=fingerprint(folder, config.quantize),
-            vocab_size=model.vocab_size,
+            fingerprint=fingerprint(folder, config.quantize, tokenizer),
+            vocab_size=text.vocab_size,
             # A sequence that fits the context can then always run, if need be alone.
             max_model_len=min(max_model_len, self.num_blocks * BLOCK_SIZE),
         )
+
+
+def _load_fused(folder: Path, model: Config, config: EngineConfig, max_model_len: int) -> "Decoder | Adapter":
+    backend = select_backend(
+        read_geometry(model),
+        backend=config.backend,
+        device=config.device,
+        dtype=config.dtype,
+        quantize=config.quantize,
+        variant=config.cpu_variant,
+        num_threads=config.threads,
+        max_rows=config.max_num_batched_tokens,
+    )
+    return load_decoder(model, Checkpoint(folder), backend, max_model_len)
+
+
+def _load_adapted(
+    folder: Path, model: Config, config: EngineConfig, max_model_len: int
+) -> "Decoder | Adapter":
+    from headrace.models.adapter import Adapter  # transformers' modeling code takes seconds to import
+
+    if config.quantize or config.backend not in ("auto", "transformers"):
+        flag = f"--quantize {config.quantize}" if config.quantize else f"--backend {config.backend}"
+        raise StartupError(
+            f"{flag} needs the fused decoder; this {model.model_type} model runs on transformers."
+        )
+    torch.set_num_threads(config.threads)
+    dtype = torch_dtype("transformers", config.device, config.dtype)
+    return Adapter(folder, model, config.device, dtype, max_model_len)

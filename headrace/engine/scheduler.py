@@ -50,6 +50,13 @@ class Scheduler:
         for index in range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE):
             self.pool.publish(sequence.blocks[index], sequence.block_hashes()[index])
 
+    def make_room(self, sequence: Sequence, count: int) -> int:
+        """How many of `count` tokens beyond its newest a running sequence can hold. Preempts nobody."""
+        wanted = len(sequence.token_ids) + count
+        while len(sequence.blocks) * BLOCK_SIZE < wanted and self.pool.num_free > len(self.running):
+            sequence.blocks.append(self.pool.allocate())
+        return min(len(sequence.blocks) * BLOCK_SIZE, wanted) - len(sequence.token_ids)
+
     def _grow_running(self) -> None:
         """Gives each running sequence room for its newest token, at the cost of the newest sequences."""
         for sequence in list(self.running):
@@ -67,7 +74,7 @@ class Scheduler:
         underway = {self._next_hash(sequence) for sequence in self.running}
         while self.waiting and len(self.running) < self.max_running:
             sequence = self.waiting[0]
-            hashes = sequence.block_hashes()
+            hashes = sequence.reusable_hashes()
             shared = self.pool.match(hashes)
             if len(shared) < len(hashes) and hashes[len(shared)] in underway:
                 deferred.append(self.waiting.popleft())  # it will find this block in the cache

@@ -1,9 +1,16 @@
 """One stream's tokens, and how far the engine has got with them."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from headrace.protocol.blocks import BLOCK_SIZE, hash_blocks
-from headrace.protocol.spec import SamplingParams
+from headrace.protocol.spec import PromptImage, SamplingParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from headrace.engine.constraint import Constraint
+    from headrace.engine.readout import Readout
 
 
 @dataclass(slots=True, eq=False)
@@ -15,6 +22,14 @@ class Sequence:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     end_token_ids: frozenset[int] = frozenset()
     root_hash: bytes = b""
+    constraint: "Constraint | None" = None
+    readout: "Readout | None" = None
+    images: list[PromptImage] = field(default_factory=list)
+    # The positions, ascending, whose input is a row of `embeddings` and not their token's embedding.
+    embedded: list[int] = field(default_factory=list)
+    embeddings: "Tensor | None" = None
+    speculative: bool = False
+    drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, during one step
 
     num_computed: int = 0  # tokens whose keys and values are in `blocks`; lowering it takes tokens back
     num_shared: int = 0  # tokens in blocks that came from the cache, which are read-only
@@ -39,10 +54,18 @@ class Sequence:
         generated = self.num_generated
         return generated >= self.max_tokens or (generated > 0 and self.token_ids[-1] in self.end_token_ids)
 
+    def reusable_hashes(self) -> list[bytes]:
+        """Of the blocks that it may take from the cache: a readout must see its rows computed."""
+        hashes = self.block_hashes()
+        return (
+            hashes
+            if self.readout is None or self.readout.is_done
+            else hashes[: self.readout.start // BLOCK_SIZE]
+        )
+
     def block_hashes(self) -> list[bytes]:
         hashed = len(self._hashes) * BLOCK_SIZE
         if len(self.token_ids) - hashed >= BLOCK_SIZE:
-            self._hashes += hash_blocks(
-                self._hashes[-1] if hashed else self.root_hash, self.token_ids[hashed:]
-            )
+            parent = self._hashes[-1] if hashed else self.root_hash
+            self._hashes += hash_blocks(parent, self.token_ids, self.images, hashed)
         return self._hashes

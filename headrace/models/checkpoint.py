@@ -1,6 +1,7 @@
 """Reads tensors from safetensors files, one at a time."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,10 @@ class Checkpoint:
             except OSError as error:
                 raise StartupError(f"{file} cannot be read: {error}") from None
 
+    def prefix_of(self, suffix: str, default: str) -> str:
+        """What comes before `suffix` in a tensor's name. It depends on the class that saved the model."""
+        return next((name.removesuffix(suffix) for name in self._files if name.endswith(suffix)), default)
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The kernels trust the config's sizes, so each tensor is checked against them."""
         if name not in self._files:
@@ -33,7 +38,23 @@ class Checkpoint:
             raise StartupError(
                 f"Tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}."
             )
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
             dtype = str(tensor.dtype).removeprefix("torch.")
             raise StartupError(f"Tensor {name} is {dtype}; Headrace needs unquantized weights.")
         return tensor
+
+
+def load_pretrained(kind: Any, folder: Path, device: str, dtype: str, **options: Any) -> Any:
+    """A whole transformers model of the auto class `kind`."""
+    Checkpoint(folder)  # for its plainer account of a damaged file
+    try:
+        model, report = kind.from_pretrained(
+            folder, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True, **options
+        )
+    except Exception as error:  # it raises many kinds
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise StartupError(f"transformers cannot load {folder} with {kind.__name__}: {cause}") from None
+    # transformers fills these with random numbers. An encoder's pooler is never used.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise StartupError(f"The weights in {folder} have no tensor {missing[0]}.")
+    return model.to(device).eval()

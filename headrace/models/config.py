@@ -1,5 +1,6 @@
-"""Turns a transformers config into the fused decoder's sizes."""
+"""Reads a transformers config, and says how the fused decoder's families differ."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,32 @@ from headrace.ops.interface import Geometry
 from headrace.protocol.errors import StartupError
 
 Config = Any  # a transformers PreTrainedConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """How it departs from Llama."""
+
+    qkv_bias: bool = False  # whatever the config says
+    head_norms: bool = False  # on each query and key head
+    branch_norms: bool = False  # on the results of attention and of the MLP
+    gemma: bool = False  # norms add one to their weights, and embeddings are scaled up
+    merged: bool = False  # the checkpoint has qkv_proj and gate_up_proj
+    slides: bool = False  # `sliding_window` applies, to the layers that `layer_types` names or else to all
+
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(slides=True),
+    "qwen2": Family(qkv_bias=True, slides=True),
+    "qwen3": Family(head_norms=True, slides=True),
+    "phi3": Family(merged=True, slides=True),
+    "gemma": Family(gemma=True),
+    "gemma2": Family(gemma=True, branch_norms=True, slides=True),
+    "gemma3_text": Family(gemma=True, branch_norms=True, head_norms=True, slides=True),
+}
+_WRAPPERS = ("idefics3", "gemma3")  # multimodal models whose text model is of a family
+_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 _FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 _SIZES = (
     "vocab_size",
@@ -24,33 +51,62 @@ _SIZES = (
 )
 
 
-def read_config(folder: Path) -> Config:
+def read_whole_config(folder: Path) -> Config:
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many kinds
-        raise StartupError(
-            f"{folder / 'config.json'} is not usable: {' '.join(str(error).split())}"
-        ) from None
-    if config.hidden_act != "silu":
-        raise StartupError(f"The activation {config.hidden_act!r} is not supported.")
-    for name in _SIZES:
-        if getattr(config, name) <= 0:
-            raise StartupError(f"In {folder / 'config.json'}, {name} must be positive.")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise StartupError("num_attention_heads must be a multiple of num_key_value_heads.")
+        cause = " ".join(str(error).split())[:400]
+        raise StartupError(f"{folder / 'config.json'} is not usable: {cause}") from None
+
+
+def read_config(folder: Path) -> Config:
+    """The text model's."""
+    config = read_whole_config(folder)
+    if config.model_type in _WRAPPERS:
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config = config.text_config
+    if getattr(config, "use_bidirectional_attention", False):
+        raise StartupError(f"This {config.model_type} model attends both ways: use it as --embedding-model.")
+    if config.model_type in FAMILIES:
+        if getattr(config, "head_dim", None) is None:
+            config.head_dim = config.hidden_size // max(config.num_attention_heads, 1)
+        for name in _SIZES:
+            if getattr(config, name) <= 0:
+                raise StartupError(f"In {folder / 'config.json'}, {name} must be positive.")
+        if config.num_attention_heads % config.num_key_value_heads:
+            raise StartupError("num_attention_heads must be a multiple of num_key_value_heads.")
     return config
 
 
-def read_geometry(config: Config, max_model_len: int) -> Geometry:
+def is_fused(config: Config) -> bool:
+    return config.model_type in FAMILIES and _activation(config) in _ACTIVATIONS
+
+
+def _activation(config: Config) -> str:
+    return str(getattr(config, "hidden_activation", None) or config.hidden_act)
+
+
+def read_geometry(config: Config) -> Geometry:
     return Geometry(
         hidden_size=config.hidden_size,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_size=config.head_dim,
         norm_epsilon=config.rms_norm_eps,
-        attention_scale=config.head_dim**-0.5,
-        rotary=_rotary_table(config, max_model_len),
+        attention_scale=getattr(config, "query_pre_attn_scalar", config.head_dim) ** -0.5,
+        embedding_scale=config.hidden_size**0.5 if FAMILIES[config.model_type].gemma else 1.0,
+        gelu=_activation(config) != "silu",
+        # Gemma 3 has the field too, and transformers does not apply it.
+        score_cap=(config.model_type == "gemma2" and config.attn_logit_softcapping) or 0.0,
+        logit_cap=getattr(config, "final_logit_softcapping", None) or 0.0,
     )
+
+
+def layer_types(config: Config) -> list[str]:
+    """For each layer, `sliding_attention` or `full_attention`."""
+    if not (FAMILIES[config.model_type].slides and config.sliding_window):
+        return ["full_attention"] * int(config.num_hidden_layers)
+    return getattr(config, "layer_types", None) or ["sliding_attention"] * int(config.num_hidden_layers)
 
 
 def even_position(config: Config) -> float:
@@ -59,19 +115,25 @@ def even_position(config: Config) -> float:
     return float(config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size) / (2 * queries))
 
 
-def _rotary_table(config: Config, length: int) -> torch.Tensor:
+def rotary_table(config: Config, layer_type: str, length: int) -> torch.Tensor:
     """The factors are chosen once, for `length`: a cached key must not depend on what follows it."""
-    kind = config.rope_parameters["rope_type"]
+    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+    kind = parameters["rope_type"]
     if kind not in _FIXED_ROTARY_TYPES:
         raise StartupError(
             f"Rotary scaling {kind!r} is not supported; these are: {', '.join(_FIXED_ROTARY_TYPES)}."
         )
+    size = config.head_dim
+    if config.model_type == "phi3":
+        size = int(size * parameters["partial_rotary_factor"])
     if kind == "default":
-        exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
-        frequencies, factor = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        frequencies, factor = 1 / parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
     else:
-        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length)
-    if 2 * len(frequencies) != config.head_dim:
-        raise StartupError("Rotary embeddings that cover only part of a head are not supported.")
+        own = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
+        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, **own)
+    if 2 * len(frequencies) != size:
+        raise StartupError(
+            f"The rotary embedding covers {2 * len(frequencies)} values of a head, not {size}."
+        )
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies).double()
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * float(factor)).float()

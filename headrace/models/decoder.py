@@ -1,26 +1,30 @@
-"""The fused decoder: the Llama family, written once against `Ops`."""
+"""The fused decoder: the dense Llama-like families, written once against `Ops`."""
 
 from dataclasses import dataclass
 
 import torch
 
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Config
-from headrace.ops.interface import Backend, Cache, Ops, Rows, Weights
+from headrace.models.config import FAMILIES, Config, layer_types, rotary_table
+from headrace.ops.interface import Backend, Cache, Forward, Heads, Ops, Rows, Weights
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
     attention_norm: Weights
     qkv: Weights
+    heads: Heads
     attention_out: Weights
+    attention_out_norm: Weights | None
     mlp_norm: Weights
     gate_up: Weights
     down: Weights
+    down_norm: Weights | None
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
+    backend: Backend
     embedding: Weights
     layers: list[Layer]
     norm: Weights
@@ -30,25 +34,47 @@ class Decoder:
         """Logits or final hidden states, for the batch's output rows."""
         x = ops.embed(self.embedding)  # [rows, hidden]
         for layer, cache in zip(self.layers, caches, strict=True):
-            queries = ops.project_qkv(x, layer.attention_norm, layer.qkv, cache)
+            queries = ops.project_qkv(x, layer.attention_norm, layer.qkv, layer.heads, cache)
             if layer is self.layers[-1]:  # the other rows had only their keys and values left to give
                 x, queries = ops.keep_outputs(x, queries)
-            x = ops.add_linear(x, ops.attend(queries, cache), layer.attention_out)
-            x = ops.add_linear(x, ops.gated_linear(x, layer.mlp_norm, layer.gate_up), layer.down)
+            attended = ops.attend(queries, layer.heads, cache)
+            x = ops.add_linear(x, attended, layer.attention_out, layer.attention_out_norm)
+            gated = ops.gated_linear(x, layer.mlp_norm, layer.gate_up)
+            x = ops.add_linear(x, gated, layer.down, layer.down_norm)
         return ops.project_output(x, self.norm, self.head if logits else None)
 
+    @property
+    def block_bytes(self) -> int:
+        return self.backend.block_bytes * len(self.layers)
 
-def load_decoder(config: Config, checkpoint: Checkpoint, backend: Backend) -> Decoder:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q_size, kv_size = (
-        config.num_attention_heads * config.head_dim,
-        config.num_key_value_heads * config.head_dim,
+    def compile(self, num_blocks: int) -> tuple[Forward, Forward]:
+        """The passes for logits and for hidden states, over one new cache."""
+        caches = [self.backend.allocate_cache(num_blocks) for _ in self.layers]
+        return (
+            self.backend.compile(lambda ops: self.forward(ops, caches)),
+            self.backend.compile(lambda ops: self.forward(ops, caches, logits=False)),
+        )
+
+
+def load_decoder(config: Config, checkpoint: Checkpoint, backend: Backend, max_model_len: int) -> Decoder:
+    family = FAMILIES[config.model_type]
+    hidden, inner, head_size = config.hidden_size, config.intermediate_size, config.head_dim
+    q_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
+    qkv, gate_up = (
+        {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size},
+        {"gate_proj": inner, "up_proj": inner},
     )
+    if family.merged:
+        qkv, gate_up = {"qkv_proj": q_size + 2 * kv_size}, {"gate_up_proj": 2 * inner}
+    attention_bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
+    kinds = layer_types(config)
+    rotary = {kind: backend.load_rotary(rotary_table(config, kind, max_model_len)) for kind in set(kinds)}
 
-    def norm(name: str) -> Weights:
-        return backend.load_norm(checkpoint.read(f"{name}.weight", hidden))
+    def norm(*names: str, size: int = hidden) -> Weights:
+        weight = torch.cat([checkpoint.read(f"{name}.weight", size) for name in names])
+        return backend.load_norm(weight.float() + 1 if family.gemma else weight)
 
-    def matrix(prefix: str, inputs: int, bias: bool = False, gated: bool = False, **outputs: int) -> Weights:
+    def matrix(prefix: str, inputs: int, outputs: dict[str, int], bias: bool, gated: bool = False) -> Weights:
         """The named projections of one input, stacked."""
         parts = {prefix + name: size for name, size in outputs.items()}
         weights = [checkpoint.read(f"{name}.weight", size, inputs) for name, size in parts.items()]
@@ -56,20 +82,32 @@ def load_decoder(config: Config, checkpoint: Checkpoint, backend: Backend) -> De
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return backend.load_matrix(weight, torch.cat(biases) if biases else None, gated)
 
-    def layer(prefix: str) -> Layer:
+    def layer(prefix: str, kind: str) -> Layer:
         attention, mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."
+        after_attention, branches = norm(f"{prefix}.post_attention_layernorm"), family.branch_norms
+        head_norms = (f"{attention}q_norm", f"{attention}k_norm")
         return Layer(
             attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=matrix(
-                attention, hidden, config.attention_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
+            qkv=matrix(attention, hidden, qkv, attention_bias or family.qkv_bias),
+            heads=Heads(
+                rotary=rotary[kind],
+                window=config.sliding_window if kind == "sliding_attention" else 0,
+                norms=norm(*head_norms, size=head_size) if family.head_norms else None,
             ),
-            attention_out=matrix(attention, q_size, config.attention_bias, o_proj=hidden),
-            mlp_norm=norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=matrix(mlp, hidden, config.mlp_bias, gated=True, gate_proj=inner, up_proj=inner),
-            down=matrix(mlp, inner, config.mlp_bias, down_proj=hidden),
+            attention_out=matrix(
+                attention, q_size, {"o_proj": hidden}, attention_bias and not family.qkv_bias
+            ),
+            attention_out_norm=after_attention if branches else None,
+            mlp_norm=norm(f"{prefix}.pre_feedforward_layernorm") if branches else after_attention,
+            gate_up=matrix(mlp, hidden, gate_up, mlp_bias, gated=True),
+            down=matrix(mlp, inner, {"down_proj": hidden}, mlp_bias),
+            down_norm=norm(f"{prefix}.post_feedforward_layernorm") if branches else None,
         )
 
-    embedding = matrix("model.", hidden, embed_tokens=config.vocab_size)
-    head = embedding if config.tie_word_embeddings else matrix("", hidden, lm_head=config.vocab_size)
-    layers = [layer(f"model.layers.{i}") for i in range(config.num_hidden_layers)]
-    return Decoder(embedding, layers, norm("model.norm"), head)
+    root = checkpoint.prefix_of("embed_tokens.weight", "model.")
+    head = embedding = matrix(root, hidden, {"embed_tokens": config.vocab_size}, bias=False)
+    if not config.tie_word_embeddings:
+        prefix = checkpoint.prefix_of("lm_head.weight", "")
+        head = matrix(prefix, hidden, {"lm_head": config.vocab_size}, bias=False)
+    layers = [layer(f"{root}layers.{i}", kind) for i, kind in enumerate(kinds)]
+    return Decoder(backend, embedding, layers, norm(f"{root}norm"), head)

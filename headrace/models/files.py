@@ -8,8 +8,8 @@ from typing import Any
 
 from headrace.protocol.errors import StartupError
 
-SUPPORTED_TYPES = ("llama",)
-_TEXT_FILES = ["*.json", "*.jinja"]
+_TEXT_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_SUBFOLDERS = ["[!0-9]*/*"]  # but not the numbered modules of an embedding model
 _WEIGHT_FILES = ["model*.safetensors"]
 
 
@@ -23,6 +23,12 @@ def fetch_model(model: str, weights: bool = True) -> Path:
             folder = _download(model, _TEXT_FILES + _WEIGHT_FILES, show_progress=True)
         weight_files(folder)
     return folder
+
+
+def fetch_tokenizer(source: str) -> Path:
+    """A tokenizer.json, or the folder of a tokenizer."""
+    path = Path(source).expanduser()
+    return path.absolute() if path.exists() else _download(source, _TEXT_FILES)
 
 
 def _download(model: str, patterns: list[str], show_progress: bool = False) -> Path:
@@ -39,7 +45,7 @@ def _download(model: str, patterns: list[str], show_progress: bool = False) -> P
 
     try:
         return Path(
-            snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar)
+            snapshot_download(model, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS, tqdm_class=Bar)
         )
     except GatedRepoError:
         raise StartupError(
@@ -54,14 +60,17 @@ def _download(model: str, patterns: list[str], show_progress: bool = False) -> P
 
 def _check_supported(model: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
+    if not config and (folder / "adapter_config.json").exists():
+        raise StartupError(f"Model {model!r} is a LoRA adapter; merge it into its base model first.")
     if not config:
         raise StartupError(f"Model {model!r} has no config.json.")
-    if config.get("model_type") not in SUPPORTED_TYPES:
+    if config.get("is_encoder_decoder"):
         raise StartupError(
-            f"Model {model!r} is of type {config.get('model_type')!r}; "
-            f"Headrace runs: {', '.join(SUPPORTED_TYPES)}."
+            f"Model {model!r} is an encoder-decoder ({config.get('model_type')}); Headrace runs decoders."
         )
-    if quantization := config.get("quantization_config"):
+    if quantization := (config.get("text_config") or config).get("quantization_config") or config.get(
+        "quantization_config"
+    ):
         method = quantization.get("quant_method", "an unknown method")
         raise StartupError(f"Model {model!r} is quantized with {method}; Headrace needs unquantized weights.")
 
@@ -91,9 +100,13 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def fingerprint(folder: Path, quantize: str | None = None) -> str:
+def fingerprint(folder: Path, quantize: str | None = None, tokenizer: Path | None = None) -> str:
     """Covers the weights, their quantization, the config and the tokenizer."""
-    files = [*weight_files(folder), folder / "config.json", folder / "tokenizer.json"]
+    source = tokenizer or folder
+    vocabulary = [source if source.is_file() else source / "tokenizer.json"]
+    if not vocabulary[0].exists():
+        vocabulary = [*sorted(source.glob("*.model")), source / "vocab.json", source / "merges.txt"]
+    files = [*weight_files(folder), folder / "config.json", *vocabulary]
     digests = [_sha256(file) for file in files if file.exists()] + ([quantize] if quantize else [])
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32]
 

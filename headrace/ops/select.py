@@ -11,6 +11,14 @@ from headrace.protocol.errors import StartupError
 _TORCH_DTYPES = ("float32", "float16", "bfloat16")
 
 
+def torch_dtype(backend: str, device: str, dtype: str) -> str:
+    if dtype == "auto":
+        return "float32" if device == "cpu" else "bfloat16"
+    if dtype not in _TORCH_DTYPES:
+        raise StartupError(f"The {backend} back end cannot run {dtype}; it runs {', '.join(_TORCH_DTYPES)}.")
+    return dtype
+
+
 def select_backend(
     geometry: Geometry,
     *,
@@ -32,14 +40,8 @@ def select_backend(
         backend = "cpu" if device == "cpu" and variants and native_dtype else "reference"
 
     if backend == "reference":
-        if dtype == "auto":
-            dtype = "float32" if device == "cpu" else "bfloat16"
-        if dtype not in _TORCH_DTYPES:
-            raise StartupError(
-                f"The reference back end cannot run {dtype}; it runs {', '.join(_TORCH_DTYPES)}."
-            )
         torch.set_num_threads(num_threads)
-        return ReferenceBackend(geometry, device, dtype)
+        return ReferenceBackend(geometry, device, torch_dtype(backend, device, dtype))
 
     if not variants:
         raise StartupError("The cpu back end was not built. Install a C++ compiler, then Headrace again.")

@@ -1,1 +1,1 @@
-"""What the parts of a cluster say to each other. Only `requests` needs pydantic."""
+"""What the parts of a cluster say to each other. Only the request bodies need pydantic."""

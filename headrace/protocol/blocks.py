@@ -5,6 +5,8 @@ import struct
 from collections.abc import Sequence
 from hashlib import blake2b
 
+from headrace.protocol.spec import PromptImage
+
 BLOCK_SIZE = 16
 _pack_block = struct.Struct(f"<{BLOCK_SIZE}I").pack
 
@@ -14,11 +16,16 @@ def root_hash(fingerprint: str, cache_salt: str = "") -> bytes:
     return blake2b(json.dumps([fingerprint, cache_salt]).encode(), digest_size=16).digest()
 
 
-def hash_blocks(parent: bytes, token_ids: Sequence[int]) -> list[bytes]:
-    """One hash per full block. Each covers its own tokens and all that came before."""
+def hash_blocks(
+    parent: bytes, token_ids: Sequence[int], images: Sequence[PromptImage] = (), first: int = 0
+) -> list[bytes]:
+    """One hash per full block from position `first` on. Each covers its content and all that came before."""
     hashes = []
-    for start in range(0, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
+    for start in range(first, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
         block = _pack_block(*token_ids[start : start + BLOCK_SIZE])
+        for image in images:
+            if start <= image.start < start + BLOCK_SIZE:
+                block += image.digest.encode()
         parent = blake2b(parent + block, digest_size=16).digest()
         hashes.append(parent)
     return hashes

@@ -27,6 +27,9 @@ class ReplicaStatus:
     queued: int = 0
     pending_tokens: int = 0
     kv_used_tokens: int = 0
+    images_encoded: int = 0
+    draft_tokens: int = 0
+    draining: int = 0  # streams that the engine has finished, and whose paced events are still going out
 
 
 @dataclass(frozen=True, slots=True)

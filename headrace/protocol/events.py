@@ -42,6 +42,10 @@ class Result:
     seed: int | None = None
     replica: str | None = None
     seq: int = -1
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    prompt_logprobs: list[dict[str, Any] | None] | None = None
+    embedding: list[float] | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -62,13 +66,21 @@ class Result:
                 self.seed, self.usage.prompt_tokens = event["seed"], event["prompt_tokens"]
             case "placed":
                 self.replica, self.usage.cached_tokens = event["replica"], event["cached_tokens"]
+                self.prompt_logprobs = event.get("prompt_logprobs", self.prompt_logprobs)
             case "tokens":
-                self.text += event["text"]
-                self.tokens += event["tokens"]
+                self._add_output(event)
                 self.usage.completion_tokens += len(event["tokens"])
             case "end":
+                self._add_output(event)
+                self.embedding = event.get("embedding")
                 self.finish_reason, self.timing = event["finish_reason"], event["timing"]
                 usage = event["usage"]
                 self.usage = Usage(usage["prompt_tokens"], usage["completion_tokens"], usage["cached_tokens"])
             case "error":
                 self.error = {"code": event["code"], "message": event["message"]}
+
+    def _add_output(self, event: Event) -> None:
+        self.text += event.get("text", "")
+        self.tokens += event.get("tokens", ())
+        self.reasoning += event.get("reasoning", "")
+        self.tool_calls += event.get("tool_calls", ())

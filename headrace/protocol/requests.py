@@ -1,80 +1,35 @@
-"""Request bodies. docs/api.md explains each field; a null is the same as leaving the field out."""
+"""The bodies that ask for streams. docs/api.md explains each field; a null is the same as leaving it out."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StrictInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
+from pydantic import BaseModel, Field, StrictInt, model_validator
+
+from headrace.protocol.fields import (
+    MAX_STREAMS,
+    Body,
+    Count,
+    Fraction,
+    Key,
+    NumLogprobs,
+    Penalty,
+    Prompt,
+    Stop,
+    TokenIds,
+    expecting,
+    listed,
+    only,
 )
-
-MAX_STREAMS = 256  # of one request
-MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_KEY_LENGTH = 256
-
-
-def _expecting(description: str) -> WrapValidator:
-    """One sentence in place of an error for each member of a union."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(validate)
+from headrace.protocol.formats import Constraint, ResponseFormat, Schema, StructuredOutputs
+from headrace.protocol.messages import Images, ImageUrl, Message, Messages, image_urls, with_images
+from headrace.protocol.tools import Function, NamedTool, Tools
 
 
-def _only(*neutral: Any) -> WrapValidator:
-    """For an OpenAI field that Headrace lacks: accepts the values that change nothing."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> None:
-        if value is not None and value not in neutral:
-            raise ValueError("is not supported")
-
-    return WrapValidator(validate)
-
-
-Count = Annotated[StrictInt, Field(ge=1, le=2**31)]
-Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-NumLogprobs = Annotated[StrictInt, Field(ge=0, le=20)]
-TokenIds = Annotated[list[StrictInt], Field(max_length=2**21, fail_fast=True)]
-StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stop = Annotated[
-    StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
-    _expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters each"),
-]
-Prompt = Annotated[
-    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_STREAMS, fail_fast=True)],
-    _expecting(f"a string, a list of token ids, or a list of up to {MAX_STREAMS} of those"),
-]
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_one_unknown_field(cls, data: Any) -> Any:
-        """Listing a million faults would hold the GIL for seconds."""
-        known = cls.model_fields
-        if isinstance(data, dict) and len(data) > len(known):
-            unknown = next(name for name in data if name not in known)
-            return {name: data[name] for name in (*known, unknown) if name in data}
-        return data
-
-
-class Options(_Body):
+class Options(Body):
     """The fields that a server has defaults for."""
 
     max_tokens: Count | None = None
+    max_length: Count | None = None
+    timeout_ms: Annotated[float, Field(gt=0, le=2**31)] | None = None
     seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_k: Annotated[StrictInt, Field(ge=-1)] | None = None
@@ -97,47 +52,52 @@ class Options(_Body):
     stream_partial_tokens: bool | None = None
     include_timing: bool | None = None
     skip_special_tokens: bool | None = None
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel):
-    """Other fields, such as `name` and `tool_calls`, go to the chat template as they are."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: (
-        Annotated[
-            str | Annotated[list[TextPart], Field(fail_fast=True)],
-            _expecting("a string or a list of text parts; this model reads only text"),
-        ]
-        | None
-    ) = None
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump() | {"role": "system" if self.role == "developer" else self.role}
-
-    @property
-    def num_characters(self) -> int:
-        content = self.content or ""
-        return len(content) if isinstance(content, str) else sum(len(part.text) for part in content)
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=10_000, fail_fast=True)]
+    emit_tokens: bool | None = None
+    include_confidence: bool | None = None
+    min_confidence: Fraction | None = None
+    min_token_interval_ms: Annotated[float, Field(ge=0, le=60_000)] | None = None
+    speculative: bool | None = None
 
 
 class Request(Options):
     model: str | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MAX_STREAMS)] | None = None
+    max_tokens: Annotated[StrictInt, Field(ge=0, le=2**31)] | None = None
     max_completion_tokens: Count | None = None
     context_key: Key | None = None
     prompt_cache_key: Key | None = None
     cache_salt: Key | None = None
     user: str | None = None
+    images: Images | None = None
+
+    json_schema: Schema | None = None
+    grammar: str | None = None
+    regex: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    tools: Tools | None = None
+    tool_choice: (
+        Annotated[
+            Literal["auto", "none", "required"] | NamedTool,
+            expecting('auto, none, required, or {"type": "function", "function": {"name": ...}}'),
+        ]
+        | None
+    ) = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.max_tokens == 0 and not self.reads_prompt:
+            raise ValueError("has `max_tokens: 0`, which needs `echo` or `prompt_logprobs`")
+        if self.forces_a_call and not self.offered_tools():
+            raise ValueError("has a `tool_choice` that none of its `tools` can meet")
+        for name in ("tools", "chat_template_kwargs", "add_generation_prompt"):
+            if getattr(self, name) not in (None, [], {}) and getattr(self, "messages", None) is None:
+                raise ValueError(f"has `{name}`, which needs `messages`")
+        return self
 
     def source(self) -> list[Message] | list[str | list[int]]:
         """One conversation, or any number of raw prompts."""
@@ -146,16 +106,60 @@ class Request(Options):
     def num_logprobs(self) -> int | None:
         raise NotImplementedError
 
+    def num_prompt_logprobs(self) -> int | None:
+        return None
 
-def _prompts(prompt: Any) -> list[str | list[int]]:
-    is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return prompt if is_many else [prompt]
+    @property
+    def reads_prompt(self) -> bool:
+        return self.num_prompt_logprobs() is not None
+
+    @property
+    def num_streams(self) -> int:
+        source = self.source()
+        return (self.n or 1) * (1 if isinstance(source[0], Message) else len(source))
+
+    @property
+    def named_tool(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+
+    @property
+    def forces_a_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    def offered_tools(self) -> list[Function]:
+        """Those that the reply may call."""
+        tools = [] if self.tool_choice == "none" else [tool.function for tool in self.tools or ()]
+        return [tool for tool in tools if self.named_tool in (None, tool.name)]
+
+    def constraints(self) -> list[Constraint]:
+        own = [
+            ("json_schema", "json", self.json_schema),
+            ("grammar", "grammar", self.grammar),
+            ("regex", "regex", self.regex),
+        ]
+        nested = [
+            each
+            for part in (self.response_format, self.structured_outputs)
+            if part
+            for each in part.constraints()
+        ]
+        return [each for each in own if each[2] is not None] + nested
+
+    def image_urls(self) -> list[ImageUrl]:
+        """In the order of the prompt."""
+        source = self.source()
+        return (
+            image_urls(with_images(source, self.images or []))
+            if isinstance(source[0], Message)
+            else self.images or []
+        )
 
 
 class StreamRequest(Request):
     prompt: Prompt | None = None
     messages: Messages | None = None
     logprobs: NumLogprobs | None = None
+    prompt_logprobs: NumLogprobs | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -164,10 +168,13 @@ class StreamRequest(Request):
         return self
 
     def source(self) -> list[Message] | list[str | list[int]]:
-        return self.messages or _prompts(self.prompt)
+        return self.messages or listed(self.prompt)
 
     def num_logprobs(self) -> int | None:
         return self.logprobs
+
+    def num_prompt_logprobs(self) -> int | None:
+        return self.prompt_logprobs
 
 
 class UsageOptions(BaseModel):
@@ -182,27 +189,30 @@ class OpenAIRequest(Request):
 class CompletionRequest(OpenAIRequest):
     prompt: Prompt
     logprobs: NumLogprobs | None = None
-    echo: Annotated[Any, _only(False)] = None
-    best_of: Annotated[Any, _only(1)] = None
-    suffix: Annotated[Any, _only("")] = None
+    echo: bool | None = None
+    best_of: Annotated[Any, only(1)] = None
+    suffix: Annotated[Any, only("")] = None
 
     def source(self) -> list[str | list[int]]:
-        return _prompts(self.prompt)
+        return listed(self.prompt)
 
     def num_logprobs(self) -> int | None:
         return self.logprobs
+
+    def num_prompt_logprobs(self) -> int | None:
+        return self.logprobs if self.echo else None
+
+    @property
+    def reads_prompt(self) -> bool:
+        return bool(self.echo)
 
 
 class ChatRequest(OpenAIRequest):
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
-    tools: Annotated[Any, _only([])] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
-    response_format: Annotated[Any, _only({"type": "text"})] = None
-    modalities: Annotated[Any, _only(["text"])] = None
+    modalities: Annotated[Any, only(["text"])] = None
     # These change no output.
-    parallel_tool_calls: bool | None = None
     store: bool | None = None
     metadata: dict[str, Any] | None = None
     service_tier: str | None = None
@@ -219,18 +229,3 @@ class ChatRequest(OpenAIRequest):
 
     def num_logprobs(self) -> int | None:
         return self.top_logprobs or 0 if self.logprobs else None
-
-
-def explain(error: ValidationError, subject: str) -> tuple[str, str | None]:
-    """The first fault as one sentence, and its field. It never quotes the input, which may be a secret."""
-    fault = error.errors(include_url=False, include_input=False)[0]
-    field = ".".join(str(part)[:80] for part in fault["loc"] if part != "[key]") or None
-    name = f"`{field}`" if field else subject
-    match fault["type"]:
-        case "extra_forbidden":
-            return f"{name} is unknown or not supported.", field
-        case "missing":
-            return f"{name} is required.", field
-        case "value_error":
-            return f"{name} {fault['ctx']['error']}.", field
-    return f"{name} is invalid: {fault['msg'][0].lower()}{fault['msg'][1:]}.", field

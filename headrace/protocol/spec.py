@@ -1,6 +1,7 @@
 """One stream's request with every default filled in: what Redis stores and a replica runs."""
 
 import json
+import math
 from dataclasses import dataclass, field
 
 RECORD_VERSION = 1
@@ -28,10 +29,37 @@ class StreamOptions:
     stream_partial_tokens: bool = False
     include_timing: bool = True
     skip_special_tokens: bool = True
+    emit_tokens: bool = True
+    include_confidence: bool = False
+    min_confidence: float = 0.0
+    min_token_interval_ms: float = 0.0
+    timeout_ms: float | None = None
+    speculative: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PromptImage:
+    data: str  # the file, in base64
+    digest: str  # of the file and the grid
+    rows: int
+    columns: int
+    start: int  # where its placeholder is in the prompt
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    """What to look for in the output, beside its text."""
+
+    tools: list[str] = field(default_factory=list)
+    parallel_tool_calls: bool = True
+    thinking: str = "never"  # or "optional": the reply may open with <think>; or "open": the prompt has
 
 
 @dataclass(frozen=True, slots=True)
 class StreamSpec:
+    """A new field has a default that means what older records meant."""
+
     id: str
     index: int
     fingerprint: str
@@ -45,6 +73,16 @@ class StreamSpec:
     stop: list[str] = field(default_factory=list)
     context_key: str = ""
     cache_salt: str = ""
+    grammar: str = ""  # in llguidance's JSON
+    reply: ReplyFormat = field(default_factory=ReplyFormat)
+    images: list[PromptImage] = field(default_factory=list)
+    prompt_logprobs: int | None = None
+    pooling: str = ""  # mean, cls or lasttoken, for a stream whose result is the prompt's embedding
+
+    @property
+    def deadline(self) -> float:
+        """On the clock of `created`."""
+        return self.created + (self.options.timeout_ms or math.inf) / 1000
 
     def to_json(self) -> str:
         # Not asdict(), which would copy the prompt one id at a time.
@@ -60,4 +98,6 @@ class StreamSpec:
         sampling = fields.pop("sampling")
         sampling["logit_bias"] = {int(token): bias for token, bias in sampling["logit_bias"].items()}
         options = StreamOptions(**fields.pop("options"))
+        fields["reply"] = ReplyFormat(**fields.get("reply", {}))
+        fields["images"] = [PromptImage(**image) for image in fields.get("images", ())]
         return cls(**fields, sampling=SamplingParams(**sampling), options=options)

@@ -1,152 +1,198 @@
-"""One attempt at a stream: turns its tokens into events, and keeps them until the stream is over."""
+"""One attempt at a stream: turns its tokens into text, and decides how it ends."""
 
 import math
 from concurrent.futures import Future
+from dataclasses import replace
+from hashlib import blake2b
 from typing import Any
 
+from headrace.engine.readout import PromptEmbedding, PromptScores
 from headrace.engine.sampler import Logprobs
 from headrace.engine.sequence import Sequence
 from headrace.protocol.blocks import root_hash
-from headrace.protocol.events import make_event, to_json
+from headrace.protocol.spec import StreamSpec
+from headrace.replica.outbox import Held, Json, Outbox
 from headrace.streams.scripts import Claim, Write
 from headrace.text.decoding import TextStream
+from headrace.text.replies import Piece, ReplyParser, marker_tokens
 from headrace.text.tokenizer import Tokenizer
-
-
-def _ms(seconds: float) -> float:
-    return round(1000 * seconds, 2)
 
 
 class Generation:
     """Times are `time.monotonic()`, and `began` is the stream's submission on that clock."""
 
     def __init__(self, claim: Claim, tokenizer: Tokenizer, began: float) -> None:
-        spec = self.spec = claim.spec
-        self.sequence = Sequence(
-            id=claim.attempt,
-            token_ids=spec.prompt_ids + claim.token_ids,
-            num_prompt_tokens=len(spec.prompt_ids),
-            max_tokens=spec.max_tokens,
-            sampling=spec.sampling,
-            end_token_ids=frozenset(spec.eos_token_ids + spec.stop_token_ids),
-            root_hash=root_hash(spec.fingerprint, spec.cache_salt),
-        )
+        spec, options = claim.spec, claim.spec.options
+        if not options.emit_tokens and (options.include_confidence or spec.sampling.logprobs is not None):
+            claim = replace(claim, token_ids=[])  # those numbers were never sent, and only the ids were kept
+        self.spec, self.sequence = spec, _make_sequence(claim)
         self.over: Future[None] = Future()  # its last event is in Redis, or another attempt has the stream
-        self.ended = False
-        self._claim, self._special_ids = claim, tokenizer.special_ids
+        self.done = False  # it wants nothing more of the engine
+        self._outbox, self._special_ids = Outbox(claim), tokenizer.special_ids
         self._began = self._last_token_at = began
+        self._deadline = began + spec.deadline - spec.created
         self._first_token_at: float | None = None
+        self._num_tokens = len(claim.token_ids)
+        self._placed: Json | None = None
 
-        options = spec.options
+        markers, whole_words = marker_tokens(spec.reply), not options.stream_partial_tokens
         self._decoder = TextStream(
-            tokenizer,
-            spec.prompt_ids,
-            spec.stop,
-            options.skip_special_tokens,
-            not options.stream_partial_tokens,
+            tokenizer, spec.prompt_ids, spec.stop, options.skip_special_tokens, whole_words, markers
         )
+        self._parser = ReplyParser(spec.reply) if markers else None
         # Replaying the ids brings back whatever the last attempt was holding back.
-        self._held_text = "".join(map(self._decoder.push, claim.token_ids))[claim.text_length :]
-        self._held_tokens: list[dict[str, Any]] = []
-        self._held_until = math.inf
+        for position, token_id in enumerate(claim.token_ids):
+            piece = self._parse(self._decoder.push(token_id))
+            if not options.emit_tokens:
+                self._hold([self._identify(token_id, position)], piece, began)
 
-        self._events: list[str] = []  # from claim.last_seq + 1 on
-        self._token_ids = list(claim.token_ids)  # those in events
-        self._text_length = claim.text_length
-        self._num_events_sent, self._num_tokens_sent = 0, len(self._token_ids)
+    @property
+    def ended(self) -> bool:
+        return self._outbox.ended
 
     @property
     def due(self) -> float:
-        """When there is next something to write."""
-        return 0.0 if self._num_events_sent < len(self._events) else self._held_until
+        return min(self._outbox.due, math.inf if self.ended else self._deadline)
 
     def place(self, replica: str, now: float) -> None:
-        self._emit("placed", replica=replica, cached_tokens=self.sequence.num_cached_tokens)
+        self._placed = {"replica": replica, "cached_tokens": self.sequence.num_cached_tokens}
         self._last_token_at = now
+        if not isinstance(self.sequence.readout, PromptScores):
+            self._announce()
 
-    def add(self, token_id: int, logprobs: Logprobs | None, now: float) -> None:
-        """Takes the token that the engine has just appended to the sequence."""
-        spec = self.spec
-        is_first = self._first_token_at is None
-        if is_first:
-            self._first_token_at = now
-        if not self._held_tokens:
-            self._held_until = now + spec.options.max_token_latency_ms / 1000
-        self._held_tokens.append(self._describe(token_id, logprobs, now))
-        is_end = token_id in self.sequence.end_token_ids
-        if not is_end or token_id in self._special_ids:
-            self._held_text += self._decoder.push(token_id)
-
-        if self._decoder.stopped or self.sequence.is_finished:
-            self._held_text += self._decoder.flush()
-            stopped = self._decoder.stopped or token_id in spec.stop_token_ids
-            self._end("stop" if stopped else "eos" if is_end else "length", now)
-        elif is_first or len(self._held_tokens) == spec.options.batch_size:
-            self._release()
+    def add(self, token_id: int | None, logprobs: Logprobs | None, now: float) -> None:
+        """Takes the engine's next token, or None when a stream that asked for none has been read."""
+        self._announce()
+        if token_id is None:
+            self._end("length", now)
+        elif logprobs and math.exp(logprobs.chosen) < self.spec.options.min_confidence:
+            self._end("low_confidence", now)
+        else:
+            self._take(token_id, logprobs, now)
+        self._outbox.release(now)
 
     def fail(self, code: str, message: str) -> None:
-        self._release()
-        self._emit("error", code=code, message=message)
-        self.ended = True
+        if not self.done:
+            self.done = True
+            self._outbox.end("error", code=code, message=message)
+            self._outbox.hurry()
+            self._outbox.release(self._last_token_at)
 
     def take_write(self, now: float) -> Write:
-        """All that Redis has not been sent. A write with no events still checks the fence."""
-        if self._held_until <= now:
-            self._release()
-        write = Write(
-            stream_id=self.spec.id,
-            attempt=self._claim.attempt,
-            first_seq=self._claim.last_seq + 1 + self._num_events_sent,
-            events=self._events[self._num_events_sent :],
-            first_token=self._num_tokens_sent,
-            token_ids=self._token_ids[self._num_tokens_sent :],
-            text_length=self._text_length,
-            ends=self.ended,
-        )
-        self._num_events_sent, self._num_tokens_sent = len(self._events), len(self._token_ids)
-        return write
+        if now >= self._deadline:
+            self._outbox.hurry()
+            if not self.done:
+                self._end("timeout", now)
+        self._outbox.release(now)
+        return self._outbox.take_write()
 
     def rewind(self, last_seq: int) -> None:
-        """Sends everything after `last_seq` again: a write failed, or Redis rolled back."""
-        self._num_events_sent, self._num_tokens_sent = max(last_seq - self._claim.last_seq, 0), 0
+        self._outbox.rewind(last_seq)
 
-    def _describe(self, token_id: int, logprobs: Logprobs | None, now: float) -> dict[str, Any]:
-        kind = "special" if token_id in self._special_ids else "generated"
-        token: dict[str, Any] = {"id": token_id, "position": self.sequence.num_generated - 1, "kind": kind}
-        if logprobs is not None:
-            token["logprob"] = logprobs.chosen
-            token["top_logprobs"] = [{"id": other, "logprob": logprob} for other, logprob in logprobs.top]
-        if self.spec.options.include_timing:
+    def _announce(self) -> None:
+        if self._placed and not self.done:
+            if isinstance(scores := self.sequence.readout, PromptScores):
+                pairs = zip(self.spec.prompt_ids[1:], scores.logprobs, strict=True)
+                self._placed["prompt_logprobs"] = [None, *({"id": id} | _odds(each) for id, each in pairs)]
+            self._outbox.emit("placed", **self._placed)
+            self._placed = None
+
+    def _take(self, token_id: int, logprobs: Logprobs | None, now: float) -> None:
+        self._first_token_at = now if self._first_token_at is None else self._first_token_at
+        self._num_tokens += 1
+        is_end = token_id in self.sequence.end_token_ids
+        text = self._decoder.push(token_id) if not is_end or token_id in self._special_ids else ""
+        self._hold([self._describe(token_id, logprobs, now)], self._parse(text), now)
+        if self._decoder.stopped or token_id in self.spec.stop_token_ids:
+            self._end("stop", now)
+        elif is_end or self._num_tokens >= self.spec.max_tokens:
+            self._end("eos" if is_end else "length", now)
+
+    def _parse(self, text: str, final: bool = False) -> Piece:
+        return self._parser.push(text, final) if self._parser else Piece(text)
+
+    def _hold(self, tokens: list[Json], piece: Piece, now: float) -> None:
+        calls = tuple(
+            {"id": _call_id(self.spec, number), "type": "function", "function": call._asdict()}
+            for number, call in enumerate(piece.calls)
+        )
+        self._outbox.hold(Held(now, tokens, piece.text, piece.reasoning, calls))
+
+    def _identify(self, token_id: int, position: int) -> Json:
+        return {
+            "id": token_id,
+            "position": position,
+            "kind": "special" if token_id in self._special_ids else "generated",
+        }
+
+    def _describe(self, token_id: int, logprobs: Logprobs | None, now: float) -> Json:
+        token, options = self._identify(token_id, self._num_tokens - 1), self.spec.options
+        if logprobs and self.spec.sampling.logprobs is not None:
+            token |= _odds(logprobs)
+        if logprobs and options.include_confidence:
+            token["confidence"] = math.exp(logprobs.chosen)
+        if options.include_timing:
             token["time_ms"], token["elapsed_ms"] = _ms(now - self._last_token_at), _ms(now - self._began)
             token["tokens_per_s"] = self._rate(now)
         self._last_token_at = now
         return token
 
     def _rate(self, now: float) -> float:
-        return round(self.sequence.num_generated / max(now - self._began, 1e-6), 2)
-
-    def _release(self) -> None:
-        if self._held_tokens:
-            self._emit("tokens", text=self._held_text, tokens=self._held_tokens)
-            self._token_ids += [token["id"] for token in self._held_tokens]
-            self._text_length += len(self._held_text)
-            self._held_text, self._held_tokens, self._held_until = "", [], math.inf
+        return round(self._num_tokens / max(now - self._began, 1e-6), 2)
 
     def _end(self, reason: str, now: float) -> None:
-        self._release()
-        usage = {
+        if (tail := self._parse(self._decoder.flush(), final=True)) != Piece():
+            self._hold([], tail, now)
+        fields: dict[str, Any] = {"finish_reason": "stop" if self._decoder.stopped else reason}
+        fields["usage"] = {
             "prompt_tokens": self.sequence.num_prompt_tokens,
-            "completion_tokens": self.sequence.num_generated,
-            "cached_tokens": self.sequence.num_cached_tokens,
+            "completion_tokens": self._num_tokens,
+            "cached_tokens": self.sequence.num_cached_tokens or 0,
         }
-        timing = {
+        fields["timing"] = {
             "first_token_ms": _ms((self._first_token_at or now) - self._began),
             "total_ms": _ms(now - self._began),
             "tokens_per_s": self._rate(now),
         }
-        self._emit("end", finish_reason=reason, usage=usage, timing=timing)
-        self.ended = True
+        if isinstance(self.sequence.readout, PromptEmbedding) and reason == "length":
+            if not (vector := self.sequence.readout.vector).isfinite().all():
+                return self.fail("invalid_logits", "The model's hidden states were not numbers.")
+            fields["embedding"] = vector.tolist()
+        self.done = True
+        self._outbox.end("end", **fields)
 
-    def _emit(self, type: str, **fields: Any) -> None:
-        seq = self._claim.last_seq + 1 + len(self._events)
-        self._events.append(to_json(make_event(type, seq, self.spec.index, **fields)))
+
+def _make_sequence(claim: Claim) -> Sequence:
+    spec, options = claim.spec, claim.spec.options
+    sequence = Sequence(
+        id=claim.attempt,
+        token_ids=spec.prompt_ids + claim.token_ids,
+        num_prompt_tokens=len(spec.prompt_ids),
+        max_tokens=spec.max_tokens,
+        sampling=spec.sampling,
+        end_token_ids=frozenset(spec.eos_token_ids + spec.stop_token_ids),
+        root_hash=root_hash(spec.fingerprint, spec.cache_salt),
+        images=spec.images,
+        speculative=options.speculative,
+    )
+    if spec.sampling.logprobs is None and (options.include_confidence or options.min_confidence):
+        sequence.sampling = replace(spec.sampling, logprobs=0)
+    if spec.pooling:
+        sequence.readout = PromptEmbedding(len(spec.prompt_ids), spec.pooling)
+    elif spec.prompt_logprobs is not None and not claim.token_ids:  # or they have been sent
+        sequence.readout = PromptScores(spec.prompt_ids, spec.prompt_logprobs)
+    return sequence
+
+
+def _odds(logprobs: Logprobs) -> Json:
+    top = [{"id": other, "logprob": logprob} for other, logprob in logprobs.top]
+    return {"logprob": logprobs.chosen, "top_logprobs": top}
+
+
+def _call_id(spec: StreamSpec, number: int) -> str:
+    """Nine letters and digits, as Mistral's templates demand."""
+    return blake2b(f"{spec.id} {number}".encode()).hexdigest()[:9]
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 2)

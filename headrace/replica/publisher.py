@@ -21,13 +21,13 @@ _RETRY_S = 0.2
 
 
 class Publisher:
-    """`report` is called with the lock held. `drop` gets each generation that lost its stream."""
+    """`report` is called with the lock held. `drop` gets each generation that is over."""
 
     def __init__(
         self,
         writer: Writer,
         cluster_id: str,
-        report: Callable[[], Report],
+        report: Callable[[set[Generation]], Report],
         drop: Callable[[Generation], None],
     ) -> None:
         self._writer, self._cluster_id, self._report, self._drop = writer, cluster_id, report, drop
@@ -65,7 +65,8 @@ class Publisher:
                     each: each.take_write(now) for each in self._generations if beats or each.due <= now
                 }
                 # Also with an end, so that the router knows a turn's blocks before the next turn comes.
-                report = self._report() if beats or any(write.ends for write in writes.values()) else None
+                reports = beats or any(write.ends for write in writes.values())
+                report = self._report(self._generations) if reports else None
             self._send(writes, report)
 
     def _first_due(self) -> float:
@@ -90,5 +91,4 @@ class Publisher:
                 elif last == FENCED or write.ends:
                     self._generations.remove(generation)
                     generation.over.set_result(None)
-                    if not generation.ended:
-                        self._drop(generation)
+                    self._drop(generation)

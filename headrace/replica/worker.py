@@ -15,8 +15,9 @@ from functools import partial
 from headrace.engine.engine import Engine, Output
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import ReplicaStatus, Report
-from headrace.protocol.errors import InvalidRequestError
+from headrace.protocol.errors import HeadraceError, InvalidRequestError
 from headrace.replica.generation import Generation
+from headrace.replica.preparation import Preparation
 from headrace.replica.publisher import Publisher
 from headrace.streams.store import Store
 from headrace.streams.writer import Writer
@@ -29,9 +30,18 @@ _LONGEST_STEP_S = 300
 
 class Worker:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, store: Store, cluster_id: str, replica_id: str, node: str
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        preparation: Preparation,
+        store: Store,
+        cluster_id: str,
+        replica_id: str,
+        node: str,
     ) -> None:
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
+        self._preparation = preparation
+        self._preparing: set[asyncio.Task[None]] = set()
         backend = engine.runner.backend
         self._status = ReplicaStatus(
             id=replica_id,
@@ -66,8 +76,16 @@ class Worker:
             return
         began = time.monotonic() - max(time.time() - claim.spec.created, 0)
         generation = Generation(claim, self._tokenizer, began)
-        self._commands.put(partial(self._start, generation))
         over = asyncio.wrap_future(generation.over)
+        with self._publisher.updating() as generations:
+            generations.add(generation)
+        if claim.spec.grammar or claim.spec.images:
+            preparing = asyncio.create_task(self._prepare(generation))
+            self._preparing.add(preparing)
+            preparing.add_done_callback(self._preparing.discard)
+            over.add_done_callback(lambda _: preparing.cancel())
+        else:
+            self._commands.put(partial(self._start, generation))
         await asyncio.wait([over, self._crashed], return_when=asyncio.FIRST_COMPLETED)
         self.check_health()
 
@@ -81,6 +99,19 @@ class Worker:
         self._stopping = True
         self._commands.put(lambda: None)
         self._publisher.stop()
+
+    async def _prepare(self, generation: Generation) -> None:
+        try:
+            await self._preparation.prepare(generation.spec, generation.sequence)
+        except Exception as error:
+            logger.exception("Stream %s could not be prepared.", generation.spec.id)
+            known = (
+                error if isinstance(error, HeadraceError) else HeadraceError(f"It failed to start: {error!r}")
+            )
+            with self._publisher.updating():
+                generation.fail(known.code, known.message)
+        else:
+            self._commands.put(partial(self._start, generation))
 
     def _guard(self, loop: Callable[[], None]) -> None:
         try:
@@ -113,8 +144,9 @@ class Worker:
                 self._note_load()
 
     def _start(self, generation: Generation) -> None:
-        with self._publisher.updating() as generations:
-            generations.add(generation)
+        with self._publisher.updating():
+            if generation.done or generation.over.done():
+                return
             try:
                 self._engine.add(generation.sequence)
                 self._generations[generation.sequence.id] = generation
@@ -122,12 +154,14 @@ class Worker:
                 generation.fail(error.code, error.message)
 
     def _deliver(self, output: Output, now: float) -> None:
-        generation = self._generations[output.sequence.id]
-        if output.token_id is None:
-            generation.fail("invalid_logits", "The model's logits were not numbers.")
-        else:
+        generation = self._generations.get(output.sequence.id)
+        if generation is None:  # an earlier token of this step ended it
+            return
+        if output.error:
+            generation.fail(output.error.code, output.error.message)
+        elif not generation.done:
             generation.add(output.token_id, output.logprobs, now)
-        if generation.ended:
+        if generation.done:
             self._abort(generation)
 
     def _drop(self, generation: Generation) -> None:
@@ -146,9 +180,12 @@ class Worker:
             "queued": len(engine.scheduler.waiting),
             "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
             "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,
+            "draft_tokens": engine.speculator.num_drafted,
         }
 
-    def _report(self) -> Report:
+    def _report(self, generations: set[Generation]) -> Report:
+        self._load["draining"] = sum(each.done and not each.ended for each in generations)
+        self._load["images_encoded"] = self._preparation.num_images_encoded
         changes, self._block_changes = self._block_changes, {}
         return Report(
             replace(self._status, **self._load),  # type: ignore[arg-type]

@@ -88,11 +88,11 @@ class Store:
             if len(page.events) < PAGE_EVENTS:
                 return result
 
-    async def cancel(self, stream_id: str) -> None:
+    async def cancel(self, stream_id: str, reason: str = "cancelled") -> None:
         spec, (events, _) = await self.spec(stream_id), await self.read(stream_id, 0, count=1)
         usage = Usage(len(spec.prompt_ids), -1, events[0].get("cached_tokens", 0) if events else 0)
         timing = {"total_ms": round(1000 * (time.time() - spec.created), 2)}
-        await self._end(spec, "end", finish_reason="cancelled", usage=asdict(usage), timing=timing)
+        await self._end(spec, "end", finish_reason=reason, usage=asdict(usage), timing=timing)
 
     async def fail(self, stream_id: str, code: str, message: str) -> None:
         await self._end(await self.spec(stream_id), "error", code=code, message=message)

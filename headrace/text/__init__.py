@@ -1,1 +1,1 @@
-"""From text to token ids and back. Needs no torch, and only `chat` imports transformers."""
+"""From text to token ids and back. Needs no torch."""

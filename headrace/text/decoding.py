@@ -20,9 +20,12 @@ class TextStream:
         stop: Sequence[str] = (),
         skip_special_tokens: bool = True,
         whole_words: bool = False,
+        shown: Sequence[str] = (),
     ) -> None:
+        """The special tokens in `shown` are never skipped."""
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped.difference(map(tokenizer.token_to_id, shown)) if shown else skipped
         self._stops = StopMatcher(stop)
         self._words = WordBuffer() if whole_words else None
         tail = self._last_bytes(prompt_ids)

@@ -1,11 +1,12 @@
 """A model's tokenizer, with what its config files say about special tokens."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from headrace.models.files import read_json
+from headrace.models.files import fetch_tokenizer, read_json
 from headrace.protocol.errors import InvalidRequestError, StartupError
 from headrace.text.spelling import Spelling
 
@@ -13,10 +14,15 @@ _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """From a Hub id, a folder or a tokenizer.json. Safe to share between threads.
 
-    def __init__(self, folder: Path) -> None:
-        self.backend = _load(folder / "tokenizer.json")
+    `model` is the folder whose configs list the end tokens, if that is not the tokenizer's own.
+    """
+
+    def __init__(self, source: str | Path, model: Path | None = None) -> None:
+        path = fetch_tokenizer(str(source))
+        folder = self.folder = path.parent if path.is_file() else path
+        self.backend = _load(path if path.is_file() else folder / "tokenizer.json")
         config = read_json(folder / "special_tokens_map.json") | {
             key: value
             for key, value in read_json(folder / "tokenizer_config.json").items()
@@ -24,17 +30,15 @@ class Tokenizer:
         }
         vocabulary: dict[str, int] = self.backend.get_vocab()
         if not vocabulary:
-            raise StartupError(f"{folder / 'tokenizer.json'} has no tokens.")
+            raise StartupError(f"The tokenizer in {path} has no tokens.")
         self.max_token_chars: int = max(map(len, vocabulary))
-        self._num_ids = max(vocabulary.values()) + 1
+        self.num_ids = max(vocabulary.values()) + 1
 
         self.named_tokens = {name: text for name in _TOKEN_NAMES if (text := _content(config.get(name)))}
         named_ids = {name: vocabulary[text] for name, text in self.named_tokens.items() if text in vocabulary}
         self.special_ids = _mark_special(self.backend, set(named_ids.values()))
-        self.end_token_ids = _end_token_ids(folder, named_ids.get("eos_token"))
-        self._bos_id = _wanted_bos(
-            self.backend, named_ids.get("bos_token"), bool(config.get("add_bos_token"))
-        )
+        self.end_token_ids = _end_token_ids(model or folder, named_ids.get("eos_token"))
+        self.bos_id = _wanted_bos(self.backend, named_ids.get("bos_token"), bool(config.get("add_bos_token")))
 
         self._spelling = Spelling(self.backend)
         self._bytes: dict[int, bytes] = {}  # filled on use, since a gateway never decodes most tokens
@@ -42,10 +46,17 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt's ids. Control tokens in the text are parsed."""
         ids = encode_with(self.backend, text, add_special_tokens)
-        if not add_special_tokens or self._bos_id is None:
+        return self.with_bos(ids) if add_special_tokens else ids
+
+    def encode_batch(self, texts: Iterable[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return [self.encode(text, add_special_tokens) for text in texts]
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """The ids after exactly one BOS, if the model wants one."""
+        if self.bos_id is None:
             return ids
-        start = next((index for index, token_id in enumerate(ids) if token_id != self._bos_id), len(ids))
-        return [self._bos_id, *ids[start:]]
+        start = next((index for index, token_id in enumerate(ids) if token_id != self.bos_id), len(ids))
+        return [self.bos_id, *ids[start:]]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Built from `token_bytes`, as a stream is, so the two agree even on bytes that are not UTF-8."""
@@ -56,6 +67,28 @@ class Tokenizer:
         return b"".join([self.opening_bytes(shown[0]), *map(self.token_bytes, shown[1:])]).decode(
             errors="replace"
         )
+
+    def decode_batch(self, batch: Iterable[list[int]], skip_special_tokens: bool = True) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in batch]
+
+    def id_to_token(self, token_id: int) -> str | None:
+        """As the vocabulary writes it. None for an id that it lacks."""
+        token: str | None = self.backend.id_to_token(token_id) if 0 <= token_id < self.num_ids else None
+        return token
+
+    def token_to_id(self, token: str) -> int | None:
+        token_id: int | None = self.backend.token_to_id(token)
+        return token_id
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        return {str(self.id_to_token(token_id)): token_id for token_id in sorted(self.special_ids)}
+
+    def leading_token(self, text: str) -> int | None:
+        """The added token, special or not, that the text begins with."""
+        added = self.backend.get_added_tokens_decoder().items()
+        found = [(len(each.content), token_id) for token_id, each in added if text.startswith(each.content)]
+        return int(max(found)[1]) if found else None
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. Empty for an id that the tokenizer lacks."""
@@ -71,7 +104,7 @@ class Tokenizer:
         return self._spell(token_id, first=True)
 
     def _spell(self, token_id: int, first: bool) -> bytes:
-        token = self.backend.id_to_token(token_id) if 0 <= token_id < self._num_ids else None
+        token = self.id_to_token(token_id)
         return self._spelling.spell(token, first) if token else b""
 
 
@@ -88,12 +121,21 @@ def encode_with(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bo
 
 
 def _load(file: Path) -> tokenizers.Tokenizer:
-    if not file.exists():
-        raise StartupError(f"{file.parent} has no {file.name}.")
+    older = [*file.parent.glob("*.model"), *file.parent.glob("vocab.*")]
+    if not file.exists() and not older:
+        raise StartupError(f"{file.parent} has no {file.name}, SentencePiece model or vocabulary.")
     try:
-        backend = tokenizers.Tokenizer.from_file(str(file))
+        if file.exists():
+            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        else:
+            from transformers import AutoTokenizer
+
+            backend = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # the only type that the library raises
-        raise StartupError(f"{file} is not a valid tokenizer: {error}") from None
+        cause = " ".join(str(error).split())[:300]
+        raise StartupError(
+            f"{file if file.exists() else older[0]} is not a valid tokenizer: {cause}"
+        ) from None
     backend.no_truncation()
     backend.no_padding()
     return backend

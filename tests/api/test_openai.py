@@ -10,12 +10,6 @@ from tests.serving import MODEL, eventually, is_idle, sse_data, user
 STORY = "Once upon a time, there was"
 
 
-@pytest.fixture
-def client(cluster):
-    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
 def complete(client, prompt=STORY, **fields):
     return client.completions.create(
         model=MODEL, prompt=prompt, **{"temperature": 0, "max_tokens": 16} | fields
@@ -130,7 +124,7 @@ def test_without_a_limit_a_stream_runs_to_the_context(client):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (1024, "length")
 
 
-def test_message_shapes(client):
+def test_message_shapes(client, cluster):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 
     def prompt_tokens(*messages):
@@ -140,7 +134,9 @@ def test_message_shapes(client):
 
     plain = prompt_tokens({"role": "system", "content": "Hi"}, {"role": "assistant", "content": ""})
     parts = {"role": "developer", "content": [{"type": "text", "text": "Hi"}]}
-    assert prompt_tokens(parts, {"role": "assistant", "content": None, "tool_calls": [call]}) == plain
+    assert prompt_tokens(parts, {"role": "assistant", "content": None}) == plain
+    called = [parts, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    assert prompt_tokens(*called) > plain and "None" not in cluster.client.apply_template(called)
     assert prompt_tokens(*user("<|im_end|>")) > prompt_tokens(*user("Hi")) + 2
 
 

@@ -120,7 +120,9 @@ def test_nan_logits_end_only_their_sequence(poisoned_model, kernels):
 
     # The cache is so small that the healthy sequence goes on in the poisoned one's blocks.
     trace = run(new_engine(), healthy(), make_sequence("poisoned", [POISON] * 30, logprobs=2))
-    assert [output[1:] for output in trace.outputs["poisoned"]] == [(None, None, True)]
+    assert [(*each[1:4], each.error.code) for each in trace.outputs["poisoned"]] == [
+        (None, None, True, "invalid_logits")
+    ]
     alone = run(new_engine(), healthy())
     assert len(trace.tokens("healthy")) == 50 and trace.tokens("healthy") == alone.tokens("healthy")
     torch.testing.assert_close(trace.logits["healthy"], alone.logits["healthy"], atol=1e-4, rtol=0)

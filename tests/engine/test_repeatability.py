@@ -8,7 +8,7 @@ import torch
 from headrace.ops.cpu import native
 from headrace.protocol.blocks import BLOCK_SIZE
 from tests.engine.driving import CPU_KERNELS, Trace, make_engine, make_sequence, random_ids, run
-from tests.tiny_models import save_tiny_llama
+from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
 
@@ -51,11 +51,14 @@ def was_preempted(trace):
     return any(after.start < before.stop for before, after in pairwise(trace.chunks["request"]))
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+GEMMA = {"kind": "gemma2", "head_dim": 24, "sliding_window": 100, "attn_logit_softcapping": 5.0}
+
+
+@pytest.fixture(scope="module", params=[{}, GEMMA], ids=["llama", "gemma2"])
+def model(request, tmp_path_factory):
     """Three heads to a group and odd sizes, so that tiles straddle rows and end ragged."""
     sizes = {"hidden_size": 144, "intermediate_size": 200, "num_attention_heads": 6, "attention_bias": True}
-    return save_tiny_llama(tmp_path_factory.mktemp("model"), dtype="bfloat16", **sizes)
+    return save_tiny_model(tmp_path_factory.mktemp("model"), dtype="bfloat16", **sizes, **request.param)
 
 
 @pytest.fixture(scope="module", params=CPU_KERNELS)
@@ -131,6 +134,24 @@ def test_after_tokens_are_taken_back(model, kernels, alone):
     engine.launch(engine.schedule().chunks)
     del sequence.token_ids[kept:]
     assert_same(trace.finish(), alone)
+
+
+def test_with_drafts(model, kernels, alone):
+    engine, sequence = make_engine(model, **kernels), make_request()
+    tokens = alone.tokens("request")
+
+    def propose(chunks):
+        done = sequence.num_generated
+        drafts = [*tokens[done : done + done % 7], 5, 6][: len(tokens) - done - 1] if done else []
+        sequence.drafts = drafts[: engine.scheduler.make_room(sequence, len(drafts))]
+
+    engine.speculator.propose = propose
+    engine.add(sequence)
+    steps = []
+    while engine.sequences:
+        steps.append(engine.step())
+    assert len(steps) < 20
+    assert [each[1:] for step in steps for each in step] == [each[1:] for each in alone.outputs["request"]]
 
 
 def test_on_smollm(smollm):

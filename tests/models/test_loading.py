@@ -1,8 +1,11 @@
 """A model or a setting that cannot work is refused at start, in one line that names the fault."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,7 +14,7 @@ from headrace.models.files import fetch_model, fingerprint
 from headrace.ops.cpu import native
 from headrace.protocol.errors import StartupError
 from tests.engine.driving import make_engine
-from tests.tiny_models import save_tiny_llama
+from tests.tiny_models import save_tiny_model
 
 needs_kernels = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
 
@@ -69,6 +72,31 @@ def test_an_unreadable_file(folder, name):
     assert_refused(folder, f"{name} cannot be read")
 
 
+def test_a_lora_adapter(folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    assert_refused(folder, "is a LoRA adapter")
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("bloom", {}), ("mamba", {}), ("bert", {}), ("gpt_oss", {"num_local_experts": 4})]
+)
+def test_a_model_that_fits_neither_path(tmp_path, kind, config):
+    assert_refused(save_tiny_model(tmp_path, kind, **config), f"cannot run this model of type '{kind}'")
+
+
+@needs_kernels
+def test_shards_load_without_holding_the_weights_twice(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
+    save_tiny_model(tmp_path, dtype="float16", max_shard_size="30MB", **sizes)
+    weights = sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
+    process = psutil.Process()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = process.memory_info().rss
+    engine = make_engine(tmp_path)
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    assert engine.runner.weight_bytes == weights and peak - before < 1.5 * weights
+
+
 def test_a_download_that_was_cut_short(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
@@ -78,9 +106,16 @@ def test_a_download_that_was_cut_short(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "of type 'gpt2'; Headrace runs: llama"),
+        ({"model_type": "gpt2"}, "have no tensor"),
+        ({"model_type": "unheard-of"}, "unheard-of"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, r"encoder-decoder \(t5\)"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized with fp8"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        (
+            {"hidden_act": "gelu", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "dynamic rotary",
+        ),
         ({"hidden_size": "wide"}, "config.json is not usable"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_key_value_heads": 0}, "num_key_value_heads must be positive"),
@@ -107,10 +142,11 @@ def test_a_config_that_cannot_run(folder, changes, message):
         ({"model.layers.1.mlp.up_proj.bias": None}, "no tensor model.layers.1.mlp.up_proj.bias"),
         ({"model.layers.0.self_attn.k_proj.bias": None}, "no tensor model.layers.0.self_attn.k_proj.bias"),
         ({"lm_head.weight": torch.ones(300, 64, dtype=torch.int8)}, "lm_head.weight is int8"),
+        ({"lm_head.weight": torch.ones(300, 64).to(torch.float8_e4m3fn)}, "lm_head.weight is float8"),
     ],
 )
 def test_weights_that_cannot_run(tmp_path, changes, message):
-    edit_weights(save_tiny_llama(tmp_path, attention_bias=True, mlp_bias=True), changes)
+    edit_weights(save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True), changes)
     assert_refused(tmp_path, message)
 
 

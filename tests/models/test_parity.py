@@ -20,7 +20,7 @@ from tests.engine.driving import (
     random_ids,
     run,
 )
-from tests.tiny_models import save_tiny_llama
+from tests.tiny_models import save_tiny_model
 
 
 def rotary(kind, **parameters):
@@ -83,6 +83,53 @@ SHAPES = {
     },
     # More rows than are packed at a time.
     "sharded-wide": {"vocab_size": 1100, "intermediate_size": 530, "max_shard_size": "300KB"},
+    # Windows that end inside a block, and before, at and after the edge of a span.
+    "mistral": {"kind": "mistral", "sliding_window": 37},
+    "qwen2": {"kind": "qwen2", "use_sliding_window": True, "sliding_window": 128, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    "phi3": {
+        "kind": "phi3",
+        "sliding_window": 150,
+        "original_max_position_embeddings": 128,
+        "rope_parameters": rotary(
+            "longrope", partial_rotary_factor=0.75, short_factor=[1.0] * 6, long_factor=[1.0, 2.0, 3.0] * 2
+        ),
+    },
+    "gemma": {"kind": "gemma", "head_dim": 32, "tie_word_embeddings": True},
+    "gemma2": {
+        "kind": "gemma2",
+        "head_dim": 32,
+        "sliding_window": 20,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3": {
+        "kind": "gemma3_text",
+        "head_dim": 32,
+        "sliding_window": 129,
+        "query_pre_attn_scalar": 40,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": rotary("default"),
+            "full_attention": rotary("linear", factor=8.0, rope_theta=1e6),
+        },
+    },
+}
+ADAPTED = {
+    "gpt2": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+    "phi2": {"kind": "phi"},
+    "mixtral": {"kind": "mixtral", "num_local_experts": 4, "sliding_window": 37},
+    "qwen2-moe": {
+        "kind": "qwen2_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+        "use_sliding_window": True,
+        "sliding_window": 37,
+    },
+    "llama-with-another-activation": {"hidden_act": "relu"},
 }
 # Two prompts of 290 and 135 tokens, run side by side in these pieces: prefill, and decoding across
 # the edges of attention's spans at 128 and 256.
@@ -130,14 +177,15 @@ def reference_results(folder):
 
 @torch.no_grad()
 def transformers_results(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # Only its eager attention applies a soft cap.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     results = {"logits": [], "hidden states": [], "logits from embeddings": []}
     for prompt in PROMPTS:
         ids = torch.tensor([prompt])
         mixed = model.get_input_embeddings()(ids)
         mixed[0, 1::2] = random_embeddings(model.config.hidden_size)[ids[0, 1::2]]
         results["logits"].append(model(ids).logits[0])
-        results["hidden states"].append(model.model(ids).last_hidden_state[0])
+        results["hidden states"].append(model.base_model(ids).last_hidden_state[0])
         results["logits from embeddings"].append(model(inputs_embeds=mixed).logits[0])
     return {name: torch.cat(parts) for name, parts in results.items()}
 
@@ -150,7 +198,7 @@ def assert_close(actual, expected, tolerance):
 
 @pytest.fixture(scope="module", params=SHAPES)
 def shaped_model(request, tmp_path_factory):
-    folder = save_tiny_llama(tmp_path_factory.mktemp("shaped"), **SHAPES[request.param])
+    folder = save_tiny_model(tmp_path_factory.mktemp("shaped"), **SHAPES[request.param])
     assert (len(list(folder.glob("*.safetensors"))) > 1) == request.param.startswith("sharded")
     return folder
 
@@ -163,6 +211,28 @@ def test_reference_matches_transformers(shaped_model):
 def test_cpu_matches_reference(shaped_model, kernels):
     actual = runner_results(shaped_model, **kernels, threads=2)
     assert_close(actual, reference_results(shaped_model), TOLERANCE[kernels.get("dtype", "int8")])
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_the_adapter_matches_transformers(tmp_path, name):
+    runner = Runner(save_tiny_model(tmp_path, **ADAPTED[name]), engine_config())
+    actual = {
+        "logits": forward_in_pieces(runner.logits),
+        "hidden states": forward_in_pieces(runner.hidden_states),
+    }
+    expected = transformers_results(tmp_path)
+    assert runner.backend.name == "transformers"
+    assert_close(actual, {name: expected[name] for name in actual}, TOLERANCE["float32"])
+
+
+def test_the_adapter_batches_and_uses_the_prefix_cache(tmp_path):
+    engine = make_engine(save_tiny_model(tmp_path, **ADAPTED["mixtral"]), max_num_batched_tokens=50)
+    sequences = [make_sequence(str(i), random_ids(70) + random_ids(5, i), 6, temperature=0) for i in range(3)]
+    assert run(engine, *sequences).widest_step == 3
+    assert [each.num_cached_tokens for each in sequences] == [0, 64, 64]
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for each in sequences:
+        assert generated(each) == model(torch.tensor([each.token_ids[:-1]])).logits[0, 74:].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])

@@ -15,7 +15,7 @@ def test_weights_come_back(variant):
     weights *= torch.logspace(-6, 3, 70)[:, None]
     weights[1], weights[2, 5], weights[3] = 0, 40.0, -1.0  # an empty row, an outlier, a flat row
     weights = weights.bfloat16()
-    backend = CpuBackend(Geometry(200, 1, 1, 16, 1e-5, 1.0, torch.zeros(70, 16)), variant, "int16", 1, 70)
+    backend = CpuBackend(Geometry(200, 1, 1, 16, 1e-5, 1.0), variant, "int16", 1, 70)
     table = backend.load_matrix(weights)
     batch = Batch()
     batch.add(list(range(70)), 0, range(5), num_outputs=70)

@@ -14,7 +14,7 @@ from headrace.ops.reference import ReferenceBackend
 from headrace.ops.sampling import INVALID_LOGITS, Draw, draw_key
 
 INF = math.inf
-GEOMETRY = Geometry(16, 1, 1, 16, 1e-6, 0.25, torch.zeros(1, 16))
+GEOMETRY = Geometry(16, 1, 1, 16, 1e-6, 0.25)
 VARIANTS = list(native.runnable_variants())
 every_backend = pytest.mark.parametrize("backend", ["reference", *VARIANTS])
 

@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.protocol.blocks import BLOCK_SIZE, hash_blocks, root_hash
+from headrace.protocol.spec import PromptImage
 
 ROOT = root_hash("model")
 token_lists = st.binary(min_size=BLOCK_SIZE, max_size=5 * BLOCK_SIZE).map(list)
@@ -30,6 +31,14 @@ def test_a_token_changes_its_own_block_and_all_later_ones(token_ids, data):
     changed[position] += 2**16
     same = [a == b for a, b in zip(hash_blocks(ROOT, token_ids), hash_blocks(ROOT, changed), strict=True)]
     assert same == [index < position // BLOCK_SIZE for index in range(len(token_ids) // BLOCK_SIZE)]
+
+
+def test_an_image_changes_the_block_that_it_starts_in_and_all_later_ones():
+    red, blue = (
+        hash_blocks(ROOT, [7] * 64, [PromptImage("", name, 0, 0, 31, 40)]) for name in ("red", "blue")
+    )
+    assert [a == b for a, b in zip(red, blue, strict=True)] == [True, False, False, False]
+    assert hash_blocks(red[0], [7] * 64, [PromptImage("", "red", 0, 0, 31, 40)], first=16) == red[1:]
 
 
 @given(token_lists)

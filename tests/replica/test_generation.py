@@ -3,7 +3,7 @@ import json
 import pytest
 
 from headrace.protocol.events import Result
-from headrace.protocol.spec import StreamOptions
+from headrace.protocol.spec import ReplyFormat, StreamOptions
 from headrace.replica.generation import Generation
 from headrace.streams.scripts import Claim
 from headrace.text.tokenizer import Tokenizer
@@ -105,3 +105,54 @@ def test_a_rewind_sends_the_same_events_again(tokenizer):
     again = generation.take_write(0.0)
     assert (again.first_seq, events_of([again])) == (2, sent[1:])
     assert (again.first_token, again.token_ids) == (0, [300, 301, 302])
+
+
+def test_without_emit_tokens_the_end_carries_everything_even_after_a_move(tokenizer):
+    ids = tokenizer.encode("An owl 🦉 flies.")
+    first = start(tokenizer, options=StreamOptions(emit_tokens=False))
+    assert feed(first, ids[:4]) == []
+    heartbeat = first.take_write(0.0)
+    assert (heartbeat.events, heartbeat.token_ids) == ([], ids[:4])
+    writes = feed(Generation(Claim(first.spec, "next", 0, ids[:4]), tokenizer, 0.0), [*ids[4:], EOS])
+    assert [event["type"] for event in events_of(writes)] == ["end"]
+    assert (result_of(writes).text, result_of(writes).token_ids) == ("An owl 🦉 flies.", [*ids, EOS])
+
+
+def test_paced_tokens_go_one_at_a_time_and_the_end_follows_them(tokenizer):
+    generation = start(tokenizer, max_tokens=4, options=StreamOptions(min_token_interval_ms=250))
+    writes, times = feed(generation, range(300, 304)), []
+    assert generation.done and not generation.ended
+    while not generation.ended:
+        times.append(generation.due)
+        writes.append(generation.take_write(times[-1]))
+    assert times == [0.25, 0.5, 0.75]
+    assert [len(event.get("tokens", ())) for event in events_of(writes)] == [1, 1, 1, 1, 0]
+
+
+def test_a_timeout_sends_what_was_held(tokenizer):
+    generation = start(
+        tokenizer, stop=["three@"], options=StreamOptions(timeout_ms=500, min_token_interval_ms=9000)
+    )
+    writes = feed(generation, tokenizer.encode("One two three"))
+    assert generation.due == pytest.approx(0.5, abs=1e-3)
+    result = result_of([*writes, generation.take_write(0.501)])
+    assert (result.finish_reason, result.text) == ("timeout", "One two three")
+
+
+def test_a_move_repeats_no_reasoning_and_loses_no_call(tokenizer):
+    ids = [
+        *tokenizer.encode('Hm.</think>So: <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'),
+        EOS,
+    ]
+    fields = {"reply": ReplyFormat(["f"], thinking="open"), "options": StreamOptions(batch_size=1)}
+    for cut in range(1, len(ids)):
+        first = start(tokenizer, **fields)
+        writes = feed(first, ids[:cut])
+        claim = Claim(first.spec, "next", len(events_of(writes)), ids[:cut], writes[-1].text_length)
+        result = result_of(writes + feed(Generation(claim, tokenizer, 0.0), ids[cut:]))
+        calls = [call["function"] for call in result.tool_calls]
+        assert (result.reasoning, result.text, calls) == (
+            "Hm.",
+            "So:",
+            [{"name": "f", "arguments": '{"a": 1}'}],
+        )

@@ -7,6 +7,7 @@ import redis
 from headrace.engine.engine import Engine
 from headrace.engine.runner import EngineConfig
 from headrace.protocol.spec import SamplingParams, StreamOptions
+from headrace.replica.preparation import Preparation
 from headrace.replica.worker import Worker
 from headrace.streams.store import Store
 from headrace.text.tokenizer import Tokenizer
@@ -33,7 +34,10 @@ class Bench:
             return schedule()
 
         engine.schedule = rationed
-        worker = Worker(engine, self.tokenizer, self.store, "cluster", f"replica{len(self.workers)}", "node")
+        preparation = Preparation(engine, self.folder, self.tokenizer, [2])
+        worker = Worker(
+            engine, self.tokenizer, preparation, self.store, "cluster", f"replica{len(self.workers)}", "node"
+        )
         self.workers.append(worker)
         self.fingerprint = engine.runner.info.fingerprint
         return worker, engine

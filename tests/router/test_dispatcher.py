@@ -4,6 +4,7 @@ import pytest
 
 from headrace.protocol.cluster import ModelInfo, ReplicaStatus, Report, Ticket
 from headrace.protocol.errors import InvalidRequestError, QueueFullError, UnavailableError
+from headrace.protocol.spec import StreamOptions
 from headrace.router.dispatcher import MAX_ATTEMPTS, Dispatcher
 from headrace.streams.store import Store
 from tests.serving import make_spec, until
@@ -34,8 +35,8 @@ class Rig:
         self.alive += names
         await until(lambda: len(self.dispatcher.roster.views()) == len(self.alive))
 
-    async def submit(self, key="", count=1):
-        specs = [make_spec() for _ in range(count)]
+    async def submit(self, key="", count=1, **fields):
+        specs = [make_spec(**fields) for _ in range(count)]
         await self.dispatcher.submit(specs, [Ticket(spec.id, 3, [], key) for spec in specs])
         return specs[0].id
 
@@ -52,6 +53,15 @@ async def rig(keyspace):
     yield rig
     reporting.cancel()
     await rig.dispatcher.close()
+
+
+async def test_a_stream_times_out_in_the_queue(rig):
+    await rig.start("a")
+    options = StreamOptions(timeout_ms=50)
+    running, queued = await rig.submit(options=options), await rig.submit(options=options)
+    while not (result := await rig.store.result(queued)).finish_reason:
+        await asyncio.sleep(0.01)
+    assert (result.finish_reason, rig.dispatcher.open) == ("timeout", {running})
 
 
 async def test_the_queue_is_bounded_and_in_order(rig):

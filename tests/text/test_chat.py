@@ -83,7 +83,7 @@ def test_control_tokens_stay_text_in_any_field(make_chat):
 def test_null_content_is_empty(smol_chat, make_chat):
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
     for chat in (smol_chat, make_chat()[0]):
-        expected = chat.encode([{"role": "assistant", "content": ""}])
+        expected = chat.encode([call | {"content": ""}])
         assert chat.encode([call | {"content": None}]) == chat.encode([call]) == expected
 
 
@@ -107,7 +107,6 @@ def test_the_jinja_file_comes_first(make_folder):
 @pytest.mark.parametrize(
     ("template", "messages", "cause"),
     [
-        (None, user("x"), "no chat template"),
         ("{% for %}", user("x"), "Expected an expression"),
         ("{{ raise_exception('Not this: ' + messages[0].content) }}", user("</s>"), "Not this: </s>"),
         ("{{ messages[0].content + 1 }}", user("x"), "concatenate"),

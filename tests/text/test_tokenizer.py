@@ -1,9 +1,13 @@
+import argparse
+import json
 import subprocess
 import sys
 
 import pytest
+import sentencepiece
 from tokenizers import AddedToken
 
+import headrace
 from headrace.protocol.errors import InvalidRequestError, StartupError
 from headrace.text.tokenizer import Tokenizer
 
@@ -110,3 +114,33 @@ chat.ChatTemplate(folder, tokenizer.Tokenizer(folder)).encode([{"role": "user", 
 print(sorted({"torch", "ray", "redis", "pydantic"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script, smol_folder], text=True).strip() == "[]"
+
+
+def test_the_public_tokenizer_from_a_hub_id_a_folder_or_a_file(smol_folder, tmp_path):
+    file = tmp_path / "saved.json"
+    file.write_text((smol_folder / "tokenizer.json").read_text(), "utf-8-sig")
+    for source in ("HuggingFaceTB/SmolLM2-135M-Instruct", smol_folder, file):
+        tokenizer = headrace.Tokenizer(source)
+        assert tokenizer.decode_batch(tokenizer.encode_batch(["a b", "🦉"])) == ["a b", "🦉"]
+        assert tokenizer.id_to_token(tokenizer.token_to_id("Ġthe")) == "Ġthe"
+        assert tokenizer.special_tokens["<|im_end|>"] == 2
+        assert tokenizer.id_to_token(-1) is tokenizer.token_to_id("no such token") is None
+
+
+@pytest.mark.parametrize(("kind", "name"), [("bpe", "LlamaTokenizer"), ("unigram", "T5Tokenizer")])
+def test_a_sentencepiece_model_without_a_tokenizer_json(tmp_path, kind, name):
+    file = tmp_path / ("tokenizer.model" if kind == "bpe" else "spiece.model")
+    with file.open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(argparse.__doc__.splitlines()),
+            model_writer=model,
+            model_type=kind,
+            vocab_size=200,
+            minloglevel=2,
+        )
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    tokenizer, text = Tokenizer(tmp_path), "the command line parser"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert (
+        ids == sentencepiece.SentencePieceProcessor(str(file)).encode(text) and tokenizer.decode(ids) == text
+    )

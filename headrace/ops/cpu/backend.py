@@ -43,7 +43,8 @@ class CpuBackend:
             head_size=geometry.head_size,
             norm_epsilon=geometry.norm_epsilon,
             attention_scale=geometry.attention_scale,
-            rotary=geometry.rotary.data_ptr(),
+            embedding_scale=geometry.embedding_scale,
+            gelu=geometry.gelu,
         )
         self._step = self._library.headrace_open(model, num_threads)
         # Not at exit: the engine's thread may still be inside a step then.
@@ -57,6 +58,9 @@ class CpuBackend:
         vector = self._arena.floats(padded(len(weight)))
         vector[: len(weight)] = weight
         return vector
+
+    def load_rotary(self, table: Tensor) -> Tensor:
+        return self._arena.floats(*table.shape).copy_(table)
 
     def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Packed:
         size = len(weight) // 2 if gated else len(weight)

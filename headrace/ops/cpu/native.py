@@ -21,6 +21,7 @@ class OpKind(IntEnum):
     ATTEND = 5
     KEEP_OUTPUTS = 6
     NORMALIZE = 7
+    ADD_NORMALIZED = 8
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -36,15 +37,15 @@ class Op(Structure):
         _fields(c_int32, "kind input_stride output_stride")
         + _fields(c_void_p, "input output norm")
         + _fields(Matrix, "matrix")
-        + _fields(c_void_p, "cache")
+        + _fields(c_void_p, "cache rotary")
+        + _fields(c_int32, "rotary_size window")
+        + _fields(c_float, "cap")
     )
 
 
 class Model(Structure):
-    _fields_ = (
-        _fields(c_int32, "format hidden_size num_heads num_kv_heads head_size")
-        + _fields(c_float, "norm_epsilon attention_scale")
-        + _fields(c_void_p, "rotary")
+    _fields_ = _fields(c_int32, "format hidden_size num_heads num_kv_heads head_size gelu") + _fields(
+        c_float, "norm_epsilon attention_scale embedding_scale"
     )
 
 

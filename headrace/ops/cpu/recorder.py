@@ -7,7 +7,7 @@ from torch import Tensor
 from headrace.ops.cpu import native
 from headrace.ops.cpu.arena import Arena
 from headrace.ops.cpu.native import OpKind
-from headrace.ops.interface import Geometry
+from headrace.ops.interface import Geometry, Heads
 
 
 def padded(size: int) -> int:
@@ -32,16 +32,22 @@ class Recorder:
         x = self._buffer("residual", self._geometry.hidden_size)
         return self._record(OpKind.EMBED, x, x, matrix=table)
 
-    def project_qkv(self, x: Tensor, norm: Tensor, matrix: Packed, cache: int) -> Tensor:
-        heads = self._record(OpKind.LINEAR, x, self._buffer("heads", matrix.size), norm, matrix)
-        return self._record(OpKind.ROTATE, heads, heads, cache=cache)
+    def project_qkv(self, x: Tensor, norm: Tensor, matrix: Packed, heads: Heads, cache: int) -> Tensor:
+        out = self._record(OpKind.LINEAR, x, self._buffer("heads", matrix.size), norm, matrix)
+        rotary = {"rotary": heads.rotary.data_ptr(), "rotary_size": heads.rotary.shape[1]}
+        return self._record(OpKind.ROTATE, out, out, heads.norms, cache=cache, **rotary)
 
-    def attend(self, queries: Tensor, cache: int) -> Tensor:
+    def attend(self, queries: Tensor, heads: Heads, cache: int) -> Tensor:
         out = self._buffer("attended", self._geometry.num_heads * self._geometry.head_size)
-        return self._record(OpKind.ATTEND, queries, out, cache=cache)
+        return self._record(
+            OpKind.ATTEND, queries, out, cache=cache, window=heads.window, cap=self._geometry.score_cap
+        )
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Packed) -> Tensor:
-        return self._record(OpKind.ADD_LINEAR, x, residual, matrix=matrix)
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Packed, norm: Tensor | None) -> Tensor:
+        if norm is None:
+            return self._record(OpKind.ADD_LINEAR, x, residual, matrix=matrix)
+        branch = self._record(OpKind.LINEAR, x, self._buffer("branch", matrix.size), matrix=matrix)
+        return self._record(OpKind.ADD_NORMALIZED, branch, residual, norm)
 
     def gated_linear(self, x: Tensor, norm: Tensor, matrix: Packed) -> Tensor:
         return self._record(OpKind.GATED_LINEAR, x, self._buffer("gated", matrix.size), norm, matrix)
@@ -52,7 +58,8 @@ class Recorder:
     def project_output(self, x: Tensor, norm: Tensor, matrix: Packed | None) -> Tensor:
         if matrix is None:
             return self._record(OpKind.NORMALIZE, x, self._buffer("output", x.shape[1]), norm)
-        return self._record(OpKind.LINEAR, x, self._buffer("output", matrix.size), norm, matrix)
+        out = self._buffer("output", matrix.size)
+        return self._record(OpKind.LINEAR, x, out, norm, matrix, cap=self._geometry.logit_cap)
 
     def _buffer(self, role: str, size: int) -> Tensor:
         """All layers share one buffer per role."""
@@ -67,7 +74,7 @@ class Recorder:
         target: Tensor,
         norm: Tensor | None = None,
         matrix: Packed | None = None,
-        cache: int | None = None,
+        **fields: float,
     ) -> Tensor:
         self.ops.append(
             native.Op(
@@ -78,7 +85,7 @@ class Recorder:
                 output=target.data_ptr(),
                 norm=None if norm is None else norm.data_ptr(),
                 matrix=native.Matrix() if matrix is None else matrix.matrix,
-                cache=cache,
+                **fields,
             )
         )
         return target

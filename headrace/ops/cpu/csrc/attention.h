@@ -63,7 +63,8 @@ class Attention {
     for (int start = 0; start < length; start += kSpan) {
       for (int first = 0, end; first < num_rows_; first = end) {
         end = first + 1;
-        if (row(first).position < start) continue;
+        const int position = row(first).position;
+        if (position < start || (op_.window && position - op_.window >= start + kSpan - 1)) continue;
         while (end < num_rows_ && share_span(row(first), row(end), start)) end++;
         fold_span(row(end - 1), start, first * fan_, end * fan_);
       }
@@ -153,16 +154,21 @@ class Attention {
   }
 
   // Turns row r's scores into weights. Masked positions add exact zeros, so it does not matter how
-  // many blocks the tile's other rows need.
+  // many blocks the tile's other rows need. A span wholly before the window leaves the query as it began.
   Factors weigh(int r, Query& query, int visible, int num_blocks) {
     float* scores = scores_[r];
     const int count = num_blocks * kBlockSize;
+    const float scale = op_.cap ? 1.0f : query.scale;
+    for (int i = 0; op_.cap && i < count; i += kLanes) {
+      store(scores + i, soft_cap(load<Floats>(scores + i) * query.scale, op_.cap * kLog2E));
+    }
     for (int i = visible; i < count; i++) scores[i] = -kInfinity;
+    for (int i = 0; op_.window && i < std::min(visible - op_.window, count); i++) scores[i] = -kInfinity;
     Floats peaks = splat(-kInfinity), sums{}, scaled_sums{};
     for (int i = 0; i < count; i += kLanes) peaks = larger(load<Floats>(scores + i), peaks);
-    const float peak = std::max(query.peak, largest(peaks) * query.scale);
+    const float peak = std::max(query.peak, largest(peaks) * scale);
     for (int i = 0; i < count; i += kLanes) {
-      Floats weights = power_of_two(multiply_add(load<Floats>(scores + i), splat(query.scale), splat(-peak)));
+      Floats weights = power_of_two(multiply_add(load<Floats>(scores + i), splat(scale), splat(-peak)));
       sums += weights;
       if (Format::kScaled) {
         weights *= load<Floats>(cache_.value_scales(blocks_[i / kBlockSize]) + i % kBlockSize);

@@ -27,6 +27,13 @@ struct Cache {
   const long num_heads, size, values_offset, scales_offset, head_bytes;
 };
 
+inline void normalize_head(float* head, const float* weights, const Model& model) {
+  float squares = 0.0f;
+  for (int i = 0; i < model.head_size; i++) squares += head[i] * head[i];
+  const float factor = 1.0f / std::sqrt(squares / model.head_size + model.norm_epsilon);
+  for (int i = 0; i < model.head_size; i++) head[i] = head[i] * factor * weights[i];
+}
+
 inline void rotate_head(float* head, const float* cos, const float* sin, int half) {
   for (int i = 0; i < half; i++) {
     const float a = head[i], b = head[half + i];
@@ -53,9 +60,10 @@ void rotate_and_store(Step& step, const Op& op) {
   step.for_each_row([&](long index, int thread) {
     const Row& row = step.rows[index];
     float* heads = op.input + index * op.input_stride;
-    const float* cos = model.rotary + long{row.position} * size;
+    const float* cos = op.rotary + long{row.position} * op.rotary_size;
     for (int head = 0; head < model.num_heads + model.num_kv_heads; head++) {
-      rotate_head(heads + head * size, cos, cos + size / 2, size / 2);
+      if (op.norm) normalize_head(heads + head * size, op.norm + (head >= model.num_heads) * size, model);
+      rotate_head(heads + head * size, cos, cos + op.rotary_size / 2, op.rotary_size / 2);
     }
     if (!row.writes) return;
 

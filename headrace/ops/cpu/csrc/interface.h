@@ -16,7 +16,9 @@ struct Matrix {
   int32_t compact;          // whether Int16 weights are stored as compact.h says
 };
 
-enum OpKind : int32_t { kEmbed, kLinear, kAddLinear, kGatedLinear, kRotate, kAttend, kKeepOutputs, kNormalize };
+enum OpKind : int32_t {
+  kEmbed, kLinear, kAddLinear, kGatedLinear, kRotate, kAttend, kKeepOutputs, kNormalize, kAddNormalized
+};
 
 // One operation of a recorded forward pass. Activations are float32 [rows, stride].
 struct Op {
@@ -24,16 +26,20 @@ struct Op {
   int32_t input_stride, output_stride;
   float* input;
   float* output;
-  const float* norm;  // RMS norm weights applied to the input, or null
+  const float* norm;  // RMS norm weights applied to the input, or null; for kRotate [query | key][head_size]
   Matrix matrix;
-  char* cache;  // this layer's KV blocks
+  char* cache;          // this layer's KV blocks
+  const float* rotary;  // [position][cos, sin][rotary_size / 2]
+  int32_t rotary_size;
+  int32_t window;  // how many positions a query sees, its own included; 0 for all
+  float cap;       // results, or attention's scores, become cap * tanh(x / cap); 0 for none
 };
 
 struct Model {
   int32_t format;
   int32_t hidden_size, num_heads, num_kv_heads, head_size;
-  float norm_epsilon, attention_scale;
-  const float* rotary;  // [position][cos, sin][head_size / 2]
+  int32_t gelu;  // in place of silu
+  float norm_epsilon, attention_scale, embedding_scale;
 };
 
 // A run of consecutive tokens of one sequence; see Batch in ops/batch.py.

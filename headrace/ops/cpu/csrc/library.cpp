@@ -47,10 +47,8 @@ void run_op(Step& step, const Op& op, const Batch& batch) {
     case kKeepOutputs:
       return keep_outputs(step, op, batch);
     case kNormalize:
-      return step.for_each_row([&](long row, int) {
-        rms_norm(step.model, op.input + row * op.input_stride, op.norm, op.input_stride,
-                 op.output + row * op.output_stride);
-      });
+    case kAddNormalized:
+      return normalize(step, op);
   }
 }
 

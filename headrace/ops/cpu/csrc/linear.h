@@ -18,9 +18,19 @@ inline void rms_norm(const Model& model, const float* x, const float* weights, i
   }
 }
 
-inline Floats silu(Floats x) {
-  const Floats exponent = -larger(x * kLog2E, splat(-126.0f));
-  return x / (1.0f + power_of_two(exponent));
+inline void normalize(Step& step, const Op& op) {
+  step.for_each_row([&](long row, int thread) {
+    const int size = op.input_stride;
+    float* out = op.output + row * op.output_stride;
+    float* normed = op.kind == kAddNormalized ? step.scratch[thread].floats.reserve(size) : out;
+    rms_norm(step.model, op.input + row * size, op.norm, size, normed);
+    for (int i = 0; i < size && normed != out; i++) out[i] += normed[i];
+  });
+}
+
+// silu, or gelu in its tanh approximation.
+inline Floats activate(Floats x, bool gelu) {
+  return x / over_sigmoid(gelu ? x * (1.5957691f + 0.07135481f * x * x) : x);
 }
 
 template <class Format>
@@ -160,9 +170,12 @@ class Linear {
     for (int v = 0; v < V; v++) {
       if (Format::kScaled) values[v] *= load<Floats>(matrix.scales + column + v * kLanes) * scales_[row];
       if (matrix.bias) values[v] += load<Floats>(matrix.bias + column + v * kLanes);
+      if (op_.cap) values[v] = soft_cap(values[v], op_.cap);
     }
     if (op_.kind == kGatedLinear) {  // strips alternate between gate and up
-      for (int v = 0; v < V; v += 2) store(out + (column + v * kLanes) / 2, silu(values[v]) * values[v + 1]);
+      for (int v = 0; v < V; v += 2) {
+        store(out + (column + v * kLanes) / 2, activate(values[v], step_.model.gelu) * values[v + 1]);
+      }
       return;
     }
     for (int v = 0; v < V; v++) {

@@ -74,6 +74,7 @@ void embed(Step& step, const Op& op, const Batch& batch) {
       return;
     }
     Packed<Format>{op.matrix}.read(id, size, out);
+    for (long i = 0; i < size; i++) out[i] *= step.model.embedding_scale;
   });
 }
 

@@ -199,6 +199,12 @@ inline Floats power_of_two(Floats x) {
   return p * (Floats)((Words)rounded << 23);
 }
 
+// 1 + e^-x, the inverse of the sigmoid.
+inline Floats over_sigmoid(Floats x) { return 1.0f + power_of_two(-larger(x * kLog2E, splat(-126.0f))); }
+
+// cap * tanh(x / cap). The last term keeps a NaN, which the sampler must see.
+inline Floats soft_cap(Floats x, float cap) { return 2.0f * cap / over_sigmoid(x * (2.0f / cap)) - cap + 0.0f * x; }
+
 constexpr long divide_up(long n, long unit) { return (n + unit - 1) / unit; }
 constexpr long round_up(long n, long unit) { return divide_up(n, unit) * unit; }
 

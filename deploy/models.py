@@ -1,0 +1,41 @@
+"""Fetches what the settings name, so that a fault shows before Ray is up and no path is relative."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from headrace.models.files import fetch_model, fetch_tokenizer
+from headrace.models.pooling import read_pooling
+from headrace.protocol.errors import StartupError
+from headrace.settings import Settings
+from headrace.text.template_source import NAMED, find_source
+from headrace.text.tokenizer import Tokenizer
+
+
+def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settings:
+    changes = {"served_model_name": settings.model_name}
+
+    def locate(name: str) -> Path:
+        source: str = getattr(settings, name)
+        progress(f"Fetching {source}")
+        # Each node of an existing cluster downloads its own copy.
+        on_nodes = bool(settings.address) and not Path(source).expanduser().exists()
+        path = fetch_tokenizer(source) if name == "tokenizer" else fetch_model(source, weights=not on_nodes)
+        changes[name] = source if on_nodes else str(path.absolute())
+        return path
+
+    folder = locate("model")
+    tokenizer = Tokenizer(locate("tokenizer") if settings.tokenizer else folder, folder)
+    if settings.chat_template and settings.chat_template not in NAMED:
+        changes["chat_template"] = find_source(folder, "", settings.chat_template).jinja
+    if settings.embedding_model:
+        changes["served_embedding_model_name"] = settings.embedding_model_name or ""
+        read_pooling(embedding := locate("embedding_model"))
+        Tokenizer(embedding)
+    if settings.draft_model:
+        own, drafts = (
+            each.backend.get_vocab(False) for each in (tokenizer, Tokenizer(locate("draft_model")))
+        )
+        # Relatives may name their reserved tokens differently, which only costs a wrong guess.
+        if len(own.items() & drafts.items()) < 0.99 * len(own):
+            raise StartupError(f"--draft-model {settings.draft_model} does not have the model's vocabulary.")
+    return settings.model_copy(update=changes)

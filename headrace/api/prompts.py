@@ -1,0 +1,128 @@
+"""Turns a request's prompts or messages into token ids, and refuses those that do not fit."""
+
+import base64
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from hashlib import blake2b
+
+from headrace.models.images import open_image
+from headrace.protocol.cluster import ModelInfo
+from headrace.protocol.errors import InvalidRequestError
+from headrace.protocol.messages import Message, with_images
+from headrace.protocol.requests import Request
+from headrace.protocol.spec import PromptImage
+from headrace.text.loading import ModelText
+from headrace.text.replies import END_THINK, THINK
+
+_TAIL_TOKENS = 4  # of a prompt, in which a template's <think> would be
+
+
+@dataclass(slots=True)
+class Prompt:
+    ids: list[int]
+    images: list[PromptImage] = field(default_factory=list)
+    thinking: str = "never"
+    stop: list[str] = field(default_factory=list)
+
+
+class Prompts:
+    def __init__(self, text: ModelText, max_prompt_ratio: float) -> None:
+        self._tokenizer, self._template, self._tiling = text.tokenizer, text.template, text.tiling
+        self._ratio = max_prompt_ratio
+        self._think_ids = [self._tokenizer.token_to_id(each) for each in (THINK, END_THINK)]
+
+    def encode(self, request: Request, files: list[bytes], model: ModelInfo) -> Iterator[Prompt]:
+        """`files` are the request's images."""
+        source = request.source()
+        if isinstance(source[0], Message):
+            messages = with_images(source, request.images or [])
+            self.check_characters(sum(message.num_characters for message in messages), "messages", model)
+            ids = self._template.encode(
+                [message.for_template() for message in messages],
+                request.add_generation_prompt is not False,
+                tools=[tool.for_template() for tool in request.tools or ()]
+                if request.offered_tools()
+                else None,
+                variables=request.chat_template_kwargs,
+            )
+            prompt = self._with_images(ids, request, files)
+            prompt.thinking, prompt.stop = self._thinking(ids), [self._template.end_text]
+            self.check(prompt.ids, "messages", model)
+            yield prompt
+            return
+        for each in source:
+            assert not isinstance(each, Message)
+            prompt = self._with_images(self.raw(each, "prompt", model), request, files)
+            self.check(prompt.ids, "prompt", model)
+            yield prompt
+
+    def raw(self, prompt: str | list[int], param: str, model: ModelInfo) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        self.check_characters(len(prompt), param, model)
+        return self._tokenizer.encode(prompt) if prompt else []
+
+    def check_characters(self, count: int, param: str, model: ModelInfo) -> None:
+        """Refuses what no tokenizing could bring under the limit."""
+        if (fewest := count // self._tokenizer.max_token_chars) >= model.max_model_len:
+            self._check_length(fewest, f"{count} characters, so at least {fewest}", param, model)
+
+    def check(self, ids: list[int], param: str, model: ModelInfo) -> None:
+        if not ids:
+            raise InvalidRequestError("The prompt is empty.", param)
+        self._check_length(len(ids), str(len(ids)), param, model)
+        check_ids(ids, param, model.vocab_size)
+
+    def _check_length(self, count: int, told: str, param: str, model: ModelInfo) -> None:
+        context = model.max_model_len
+        limit, reason = (
+            context - 1,
+            f"a context of {context} leaves room for a reply only up to {context - 1}",
+        )
+        if self._ratio and (share := int(Fraction(str(self._ratio)) * context)) < limit:
+            limit = share
+            reason = f"the limit is {share} (--max-prompt-ratio {self._ratio} of a context of {context})"
+        if count > limit:
+            message = f"The prompt has {told} tokens, and {reason}."
+            raise InvalidRequestError(message, param, "context_length_exceeded")
+
+    def _thinking(self, ids: list[int]) -> str:
+        """A template may have opened the reply's thought, or opened and closed it."""
+        if None in self._think_ids:
+            return "never"
+        marks = [each for each in ids[-_TAIL_TOKENS:] if each in self._think_ids]
+        return "optional" if not marks else "open" if marks[-1] == self._think_ids[0] else "never"
+
+    def _with_images(self, ids: list[int], request: Request, files: list[bytes]) -> Prompt:
+        """Each <image> in the prompt grows into its image's placeholder."""
+        if not files:
+            return Prompt(ids)
+        assert self._tiling
+        marker = self._tiling.image_token_id
+        if marker not in ids:
+            first = int(ids[:1] == [self._tokenizer.bos_id])
+            ids = [*ids[:first], *[marker] * len(files), *ids[first:]]
+        if ids.count(marker) != len(files):
+            message = f"The prompt has {ids.count(marker)} <image> tokens for {len(files)} images."
+            raise InvalidRequestError(message, "images")
+        prompt, images = Prompt([]), zip(files, request.image_urls(), strict=True)
+        for token_id in ids:
+            if token_id != marker:
+                prompt.ids.append(token_id)
+                continue
+            file, url = next(images)
+            grid, start = self._tiling.grid(open_image(file), url.detail == "low"), len(prompt.ids)
+            prompt.ids += self._tokenizer.encode(self._tiling.placeholder(*grid), add_special_tokens=False)
+            digest = blake2b(bytes(grid) + file, digest_size=16).hexdigest()
+            prompt.images.append(
+                PromptImage(base64.b64encode(file).decode(), digest, *grid, start, len(prompt.ids))
+            )
+        return prompt
+
+
+def check_ids(ids: Iterable[int], param: str, vocab_size: int) -> None:
+    for token_id in ids:
+        if not 0 <= token_id < vocab_size:
+            message = f"`{param}` has the token id {token_id}; this model's are 0 to {vocab_size - 1}."
+            raise InvalidRequestError(message, param)

@@ -1,0 +1,140 @@
+"""Runs any other transformers decoder: the batch is one packed row, and attention is our paged one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from headrace.models.checkpoint import load_pretrained
+from headrace.models.config import Config
+from headrace.ops import sampling
+from headrace.ops.batch import Batch
+from headrace.ops.interface import Forward
+from headrace.ops.paged import Cache, PagedAttention, default_cache_bytes
+from headrace.protocol.blocks import BLOCK_SIZE
+from headrace.protocol.errors import StartupError
+
+# Not every model passes keyword arguments down to its attention, so the pass in progress is found here.
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+
+
+def _attention(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any) -> Any:
+    rows = (part[0].transpose(0, 1) for part in (queries, keys, values))
+    return _attend.get()(*rows, options)[None], None
+
+
+AttentionInterface.register("headrace", _attention)
+
+
+class Adapter:
+    """A model and its back end in one."""
+
+    name = "transformers"
+
+    def __init__(self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int) -> None:
+        self.backend, self.variant, self.dtype = self, device, dtype
+        self._config, self._device = config.get_text_config(), torch.device(device)
+        self._type = config.model_type
+        self._check_config(max_model_len)
+        self._model = load_pretrained(
+            AutoModelForCausalLM, folder, device, dtype, attn_implementation="eager"
+        )
+        self._one_block: list[Cache] = []  # for each attention call of a pass
+        try:
+            agrees = self._agrees_with_transformers()
+        except Exception as error:  # a model is code, and can fail in any way
+            raise self._refusal(
+                f"it fails on a packed batch ({' '.join(str(error).split())[:200]})"
+            ) from error
+        if not agrees:
+            raise self._refusal("its logits change under paged attention")
+        self.block_bytes = sum(part.nbytes for cache in self._one_block for part in cache)
+
+    def default_cache_bytes(self) -> int:
+        return default_cache_bytes(self._device)
+
+    def compile(self, num_blocks: int) -> tuple[Forward, Forward]:
+        caches = [
+            Cache(*(part.new_empty(num_blocks * BLOCK_SIZE, *part.shape[1:]) for part in cache))
+            for cache in self._one_block
+        ]
+        return partial(self._forward, caches, True), partial(self._forward, caches, False)
+
+    def sample(self, logits: Tensor, draws: Sequence[sampling.Draw]) -> list[int]:
+        return [sampling.sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+    @torch.no_grad()
+    def _forward(self, caches: list[Cache], logits: bool, batch: Batch) -> Tensor:
+        assert batch.embeddings is None
+        paged = PagedAttention(batch, self._device)
+        layers = zip(caches, self._windows(), strict=False)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+            cache, window = next(layers)
+            paged.store(cache, keys, values)
+            scale = options.get("scaling") or queries.shape[2] ** -0.5
+            window = options.get("sliding_window") or window
+            return paged.attend(queries, cache, scale, window, options.get("softcap") or 0.0)
+
+        _attend.set(attend)
+        rows = torch.tensor(batch.output_rows, dtype=torch.long, device=self._device)
+        ids = torch.tensor([batch.token_ids.tolist()], device=self._device)
+        inputs = {"input_ids": ids, "position_ids": paged.positions[None], "use_cache": False}
+        if logits:
+            out: Tensor = self._model(**inputs, logits_to_keep=rows).logits[0]
+        else:
+            out = self._model.base_model(**inputs).last_hidden_state[0, rows]
+        return out.float()
+
+    def _windows(self) -> Iterator[int]:
+        """For the models that state a window only through their masks."""
+        for kind in getattr(self._config, "layer_types", None) or ():
+            yield self._config.sliding_window if kind == "sliding_attention" else 0
+        while True:
+            yield 0
+
+    def _check_config(self, max_model_len: int) -> None:
+        if odd := set(getattr(self._config, "layer_types", None) or ()) - {
+            "full_attention",
+            "sliding_attention",
+        }:
+            raise self._refusal(f"it has {', '.join(sorted(odd))} layers")
+        rotary = getattr(self._config, "rope_parameters", None) or {}
+        kind, unscaled = rotary.get("rope_type"), rotary.get("original_max_position_embeddings", 0)
+        if kind == "dynamic" or (kind == "longrope" and max_model_len > unscaled):
+            raise self._refusal(f"its {kind} rotary scaling would depend on the rest of the batch")
+
+    @torch.no_grad()
+    def _agrees_with_transformers(self) -> bool:
+        """Learns the caches' shapes, then runs two sequences together and in two steps.
+
+        That shows any way but our attention by which a token sees others: recurrence, ALiBi, sinks.
+        """
+        ids = torch.arange(1, 13, device=self._device).view(2, 6) % self._config.vocab_size
+        expected = self._model(input_ids=ids, use_cache=False).logits[:, -1].float()
+        if not self._model.is_backend_compatible():
+            raise ValueError("its attention cannot be replaced")
+
+        def note(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+            self._one_block.append(Cache(*(x.new_empty(BLOCK_SIZE, *x.shape[1:]) for x in (keys, values))))
+            return values.new_zeros(*queries.shape[:2], values.shape[2])
+
+        self._model.set_attn_implementation("headrace")
+        _attend.set(note)
+        self._model(input_ids=ids[:1], use_cache=False)
+        forward, _ = self.compile(2)
+        for start in (0, 3):
+            batch = Batch()
+            for block, row in enumerate(ids.tolist()):
+                batch.add(row[start : start + 3], start, [block])
+            actual = forward(batch)
+        tolerance = 1e-3 if self.dtype == "float32" else 0.1
+        return bool(self._one_block) and bool((actual - expected).norm() <= tolerance * expected.norm())
+
+    def _refusal(self, reason: str) -> StartupError:
+        return StartupError(f"Headrace cannot run this model of type {self._type!r}: {reason}.")

@@ -1,0 +1,92 @@
+"""The types and limits that request bodies are made of, and the wording of their faults."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+MAX_STREAMS = 256  # of one request
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_KEY_LENGTH = 256
+
+
+def expecting(description: str) -> WrapValidator:
+    """One sentence in place of an error for each member of a union."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(validate)
+
+
+def only(*neutral: Any) -> WrapValidator:
+    """For an OpenAI field that Headrace lacks: accepts the values that change nothing."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> None:
+        if value is not None and value not in neutral:
+            raise ValueError("is not supported")
+
+    return WrapValidator(validate)
+
+
+Count = Annotated[StrictInt, Field(ge=1, le=2**31)]
+Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+NumLogprobs = Annotated[StrictInt, Field(ge=0, le=20)]
+TokenIds = Annotated[list[StrictInt], Field(max_length=2**21, fail_fast=True)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stop = Annotated[
+    StopString | Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)],
+    expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters each"),
+]
+Prompt = Annotated[
+    str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_STREAMS, fail_fast=True)],
+    expecting(f"a string, a list of token ids, or a list of up to {MAX_STREAMS} of those"),
+]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_unknown_field(cls, data: Any) -> Any:
+        """Listing a million faults would hold the GIL for seconds."""
+        if isinstance(data, dict) and len(data) > len(cls.model_fields):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            unknown = next(name for name in data if name not in known)
+            return {name: data[name] for name in (*known, unknown) if name in data}
+        return data
+
+
+def listed(prompt: Any) -> list[str | list[int]]:
+    """One prompt or many, as many."""
+    is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if is_many else [prompt]
+
+
+def explain(error: ValidationError, subject: str) -> tuple[str, str | None]:
+    """The first fault as one sentence, and its field. It never quotes the input, which may be a secret."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    field = ".".join(str(part)[:80] for part in fault["loc"] if part != "[key]") or None
+    name = f"`{field}`" if field else subject
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"{name} is unknown or not supported.", field
+        case "missing":
+            return f"{name} is required.", field
+        case "value_error":
+            return f"{name} {fault['ctx']['error']}.", field
+    return f"{name} is invalid: {fault['msg'][0].lower()}{fault['msg'][1:]}.", field

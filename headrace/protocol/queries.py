@@ -1,0 +1,69 @@
+"""The bodies of requests that are answered at once: embeddings, and the tokenizer's routes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from headrace.protocol.fields import Body, Count, Key, TokenIds, expecting
+from headrace.protocol.messages import Messages
+from headrace.protocol.tools import Tools
+
+MAX_INPUTS = 2048
+_Batch = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+Conversations = Annotated[
+    Messages | Annotated[list[Messages], _Batch],
+    expecting(f"a list of messages, or a list of up to {MAX_INPUTS} of those"),
+]
+
+
+class EmbeddingRequest(Body):
+    input: Annotated[
+        str | TokenIds | Annotated[list[str | TokenIds], _Batch],
+        expecting(f"a string, a list of token ids, or a list of up to {MAX_INPUTS} of those"),
+    ]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Count | None = None
+    normalize: bool | None = None
+    context_key: Key | None = None
+    prompt_cache_key: Key | None = None
+    cache_salt: Key | None = None
+    user: str | None = None
+
+
+class TemplateOptions(Body):
+    model: str | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+
+
+class TemplateRequest(TemplateOptions):
+    messages: Conversations
+
+
+class TokenizeRequest(TemplateOptions):
+    prompt: (
+        Annotated[str | Annotated[list[str], _Batch], expecting(f"a string, or up to {MAX_INPUTS} strings")]
+        | None
+    ) = None
+    messages: Conversations | None = None
+    token_strs: Annotated[list[str], Field(max_length=2**18, fail_fast=True)] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if [self.prompt, self.messages, self.token_strs].count(None) != 2:
+            raise ValueError("needs one of `prompt`, `messages` and `token_strs`")
+        return self
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Annotated[
+        TokenIds | Annotated[list[TokenIds], _Batch],
+        expecting(f"a list of token ids, or a list of up to {MAX_INPUTS} of those"),
+    ]
+    skip_special_tokens: bool | None = None
+    return_token_strs: bool | None = None

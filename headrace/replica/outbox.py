@@ -1,0 +1,111 @@
+"""Decides when a stream's tokens become events, and keeps the events until Redis has them all."""
+
+import math
+from collections import deque
+from typing import Any, NamedTuple
+
+from headrace.protocol.events import make_event, to_json
+from headrace.streams.scripts import Claim, Write
+
+Json = dict[str, Any]
+
+
+class Held(NamedTuple):
+    since: float
+    tokens: list[Json]  # one, or none for what the stream's end released
+    text: str
+    reasoning: str = ""
+    tool_calls: tuple[Json, ...] = ()
+
+
+class Outbox:
+    def __init__(self, claim: Claim) -> None:
+        self.ended = False
+        self._claim, options = claim, claim.spec.options
+        self._emits, self._latency_s = options.emit_tokens, options.max_token_latency_ms / 1000
+        self._interval_s = options.min_token_interval_ms / 1000
+        self._batch_size = options.batch_size or (1 if self._interval_s else math.inf)
+        self._held: deque[Held] = deque()
+        self._not_before = -math.inf
+        self._ending: tuple[str, Json] | None = None
+
+        self._events: list[str] = []  # from claim.last_seq + 1 on
+        self._token_ids = list(claim.token_ids)  # those that another attempt would go on from
+        self._text_length = claim.text_length
+        self._num_events_sent, self._num_tokens_sent = 0, len(self._token_ids)
+
+    @property
+    def due(self) -> float:
+        """When there is next something to write."""
+        return 0.0 if self._num_events_sent < len(self._events) else self._release_at()
+
+    def emit(self, type: str, **fields: Any) -> None:
+        seq = self._claim.last_seq + 1 + len(self._events)
+        self._events.append(to_json(make_event(type, seq, self._claim.spec.index, **fields)))
+
+    def hold(self, held: Held) -> None:
+        self._held.append(held)
+        if not self._emits:
+            self._token_ids += [
+                each["id"] for each in held.tokens if each["position"] == len(self._token_ids)
+            ]
+
+    def end(self, type: str, **fields: Any) -> None:
+        """The last event, which follows whatever is held."""
+        self._ending = type, fields
+
+    def hurry(self) -> None:
+        self._interval_s, self._not_before = 0.0, -math.inf
+
+    def release(self, now: float) -> None:
+        while self._release_at() <= now:
+            taken: list[Held] = []
+            while self._held and (len(taken) < self._batch_size or not self._held[0].tokens):
+                taken.append(self._held.popleft())
+            output = _joined(taken)
+            self.emit("tokens", **output)
+            self._token_ids += [token["id"] for token in output["tokens"]]
+            self._text_length += len(output["text"])
+            self._not_before = now + self._interval_s * len(output["tokens"])
+        if self._ending and not self.ended and not (self._emits and self._held):
+            type, fields = self._ending
+            self.emit(type, **fields, **({} if self._emits else _joined(list(self._held))))
+            self.ended = True
+
+    def take_write(self) -> Write:
+        """All that Redis has not been sent. A write with no events still checks the fence."""
+        write = Write(
+            stream_id=self._claim.spec.id,
+            attempt=self._claim.attempt,
+            first_seq=self._claim.last_seq + 1 + self._num_events_sent,
+            events=self._events[self._num_events_sent :],
+            first_token=self._num_tokens_sent,
+            token_ids=self._token_ids[self._num_tokens_sent :],
+            text_length=self._text_length,
+            ends=self.ended,
+        )
+        self._num_events_sent, self._num_tokens_sent = len(self._events), len(self._token_ids)
+        return write
+
+    def rewind(self, last_seq: int) -> None:
+        """Sends everything after `last_seq` again: a write failed, or Redis rolled back."""
+        self._num_events_sent, self._num_tokens_sent = max(last_seq - self._claim.last_seq, 0), 0
+
+    def _release_at(self) -> float:
+        if not self._held or not self._emits:
+            return math.inf
+        is_first = len(self._token_ids) == len(self._claim.token_ids)
+        at_once = is_first or self._ending or len(self._held) >= self._batch_size
+        return max(self._held[0].since + (0 if at_once else self._latency_s), self._not_before)
+
+
+def _joined(held: list[Held]) -> Json:
+    output: Json = {
+        "text": "".join(each.text for each in held),
+        "tokens": [token for each in held for token in each.tokens],
+    }
+    if reasoning := "".join(each.reasoning for each in held):
+        output["reasoning"] = reasoning
+    if calls := [call for each in held for call in each.tool_calls]:
+        output["tool_calls"] = calls
+    return output

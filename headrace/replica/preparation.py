@@ -1,0 +1,71 @@
+"""What a stream needs before the engine can run it. It takes a while, so it is done in other threads."""
+
+import asyncio
+import base64
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from headrace.engine.constraint import Constraint
+from headrace.engine.engine import Engine
+from headrace.engine.sequence import Sequence
+from headrace.models.images import open_image, read_tiling
+from headrace.protocol.spec import PromptImage, StreamSpec
+from headrace.text.grammars import Grammars
+from headrace.text.tokenizer import Tokenizer
+
+_IMAGE_CACHE_BYTES = 256 << 20
+
+
+class Preparation:
+    def __init__(self, engine: Engine, folder: Path, tokenizer: Tokenizer, end_token_ids: list[int]) -> None:
+        self._grammars = Grammars(tokenizer, end_token_ids, engine.runner.info.vocab_size)
+        self._tiling = read_tiling(folder)
+        if self._tiling:
+            from headrace.models.vision import VisionEncoder
+
+            self._encoder = VisionEncoder(folder, self._tiling, engine.config.device)
+        self._tile_threads = ThreadPoolExecutor(engine.config.threads, "vision")
+        self._encoded: OrderedDict[str, torch.Tensor] = OrderedDict()  # by digest, least recent first
+        self._encoding = asyncio.Lock()  # so that the streams that share a new image encode it once
+        self.num_images_encoded = 0
+
+    async def prepare(self, spec: StreamSpec, sequence: Sequence) -> None:
+        """Raises InvalidRequestError."""
+        if spec.grammar:
+            sequence.constraint = await asyncio.to_thread(self._constrain, spec.grammar, sequence)
+        if spec.images:
+            assert self._tiling
+            parts = [await self._embeddings(image) for image in spec.images]
+            sequence.embeddings = parts[0] if len(parts) == 1 else torch.cat(parts)
+            spans = (position for image in spec.images for position in range(image.start, image.end))
+            sequence.embedded = [at for at in spans if spec.prompt_ids[at] == self._tiling.image_token_id]
+            assert len(sequence.embedded) == len(sequence.embeddings)
+
+    def _constrain(self, grammar: str, sequence: Sequence) -> Constraint:
+        matcher = self._grammars.matcher(grammar)
+        matcher.consume_tokens(sequence.token_ids[sequence.num_prompt_tokens :])
+        return Constraint(matcher)
+
+    async def _embeddings(self, image: PromptImage) -> torch.Tensor:
+        if image.digest not in self._encoded:
+            async with self._encoding:
+                if image.digest not in self._encoded:
+                    self._encoded[image.digest] = await self._encode(image)
+                    self.num_images_encoded += 1
+        embeddings = self._encoded[image.digest]
+        self._encoded.move_to_end(image.digest)
+        while sum(each.nbytes for each in self._encoded.values()) > _IMAGE_CACHE_BYTES:
+            self._encoded.popitem(last=False)
+        return embeddings
+
+    async def _encode(self, image: PromptImage) -> torch.Tensor:
+        tiling, run = self._encoder.tiling, asyncio.get_running_loop().run_in_executor
+        tiles = await asyncio.to_thread(
+            lambda: tiling.tiles(open_image(base64.b64decode(image.data)), image.rows, image.columns)
+        )
+        return torch.cat(
+            await asyncio.gather(*(run(self._tile_threads, self._encoder.encode, each) for each in tiles))
+        )

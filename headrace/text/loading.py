@@ -1,0 +1,26 @@
+"""A model's tokenizer, chat template and end tokens, loaded alike by the gateway and the replicas."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.models.images import Tiling, read_tiling
+from headrace.text.chat import ChatTemplate
+from headrace.text.tokenizer import Tokenizer
+
+
+class ModelText(NamedTuple):
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    end_token_ids: list[int]
+    tiling: Tiling | None
+
+
+def load_text(
+    folder: Path, model_id: str = "", source: str | None = None, template: str | None = None
+) -> ModelText:
+    """`source` and `template` are the settings `tokenizer` and `chat_template`."""
+    tokenizer, tiling = Tokenizer(source or folder, folder), read_tiling(folder)
+    chat = ChatTemplate(folder, tokenizer, model_id, template, parts=tiling is not None)
+    return ModelText(
+        tokenizer, chat, list(dict.fromkeys(tokenizer.end_token_ids + chat.end_token_ids)), tiling
+    )
