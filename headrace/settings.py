@@ -90,7 +90,7 @@ class Settings(BaseSettings):
     """Streams that one replica runs at once."""
     max_num_batched_tokens: int = Field(512, ge=1)
     """The most tokens that one step computes."""
-    target_step_ms: float = Field(100, ge=0, allow_inf_nan=False)
+    target_step_ms: float = Field(140, ge=0, allow_inf_nan=False)
     """While streams run, prompts are read in steps of about this length; 0 turns that off."""
     max_queued_streams: int = Field(1024, ge=0)
     """Streams that may wait for a replica. More get HTTP 429."""

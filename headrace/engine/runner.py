@@ -37,7 +37,7 @@ class EngineConfig:
     kv_cache_tokens: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
-    target_step_ms: float = 100.0
+    target_step_ms: float = 140.0
     tokenizer: str | None = None
     draft_model: str | None = None
 

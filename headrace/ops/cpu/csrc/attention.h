@@ -117,7 +117,8 @@ class Attention {
         constexpr int V = tile_vectors<Format>(R);
         Factors factors[R];
         score<R, V>(q, num_blocks);
-        for (int r = 0; r < R; r++) factors[r] = weigh(r, states_[q + r], states_[q + r].length - start, num_blocks);
+        for (int r = 0; r < R; r++) mask(scores_[r], states_[q + r], start, num_blocks * kBlockSize);
+        weigh<R>(states_ + q, num_blocks * kBlockSize, factors);
         mix<R, V>(q, num_blocks, factors);
       });
     }
@@ -153,41 +154,54 @@ class Attention {
     }
   }
 
-  // Turns row r's scores into weights. Masked positions add exact zeros, so it does not matter how
-  // many blocks the tile's other rows need. A span wholly before the window leaves the query as it began.
-  Factors weigh(int r, Query& query, int visible, int num_blocks) {
-    float* scores = scores_[r];
-    const int count = num_blocks * kBlockSize;
-    const float scale = op_.cap ? 1.0f : query.scale;
+  // Masked positions add exact zeros, so it does not matter how many blocks the tile's other rows need.
+  // A span wholly before the window leaves the query as it began.
+  void mask(float* scores, const Query& query, int start, int count) const {
     for (int i = 0; op_.cap && i < count; i += kLanes) {
       store(scores + i, soft_cap(load<Floats>(scores + i) * query.scale, op_.cap * kLog2E));
     }
+    const int visible = query.length - start;
     for (int i = visible; i < count; i++) scores[i] = -kInfinity;
     for (int i = 0; op_.window && i < std::min(visible - op_.window, count); i++) scores[i] = -kInfinity;
-    Floats peaks = splat(-kInfinity), sums{}, scaled_sums{};
-    for (int i = 0; i < count; i += kLanes) peaks = larger(load<Floats>(scores + i), peaks);
-    const float peak = std::max(query.peak, largest(peaks) * scale);
+  }
+
+  // Turns scores into weights. The rows go through each stage together, which hides its latency.
+  template <int R>
+  [[gnu::noinline, gnu::flatten]] void weigh(Query* queries, int count, Factors* factors) {
+    Floats peaks[R], sums[R] = {}, scaled_sums[R] = {};
+    float scales[R], inverses[R];
+    unrolled<R>([&](int r) { peaks[r] = splat(-kInfinity); });
     for (int i = 0; i < count; i += kLanes) {
-      Floats weights = power_of_two(multiply_add(load<Floats>(scores + i), splat(scale), splat(-peak)));
-      sums += weights;
-      if (Format::kScaled) {
-        weights *= load<Floats>(cache_.value_scales(blocks_[i / kBlockSize]) + i % kBlockSize);
-        scaled_sums += weights;
-        store(scores + i, weights);
-      } else {
-        store(weights_[r] + i, Format::narrow(weights));
-      }
+      unrolled<R>([&](int r) { peaks[r] = larger(load<Floats>(scores_[r] + i), peaks[r]); });
     }
-    Factors factors{power_of_two(splat(query.peak - peak))[0], 1.0f};
-    query.peak = peak;
-    query.sum = query.sum * factors.old + total(sums);
-    if (Format::kScaled) {
+    unrolled<R>([&](int r) {
+      scales[r] = op_.cap ? 1.0f : queries[r].scale;
+      const float peak = std::max(queries[r].peak, largest(peaks[r]) * scales[r]);
+      factors[r] = {power_of_two(splat(queries[r].peak - peak))[0], 1.0f};
+      queries[r].peak = peak;
+      peaks[r] = splat(-peak);
+    });
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats value_scales =
+          Format::kScaled ? load<Floats>(cache_.value_scales(blocks_[i / kBlockSize]) + i % kBlockSize) : Floats{};
+      unrolled<R>([&](int r) {
+        const Floats weights = power_of_two(multiply_add(load<Floats>(scores_[r] + i), splat(scales[r]), peaks[r]));
+        sums[r] += weights;
+        if (!Format::kScaled) return store(weights_[r] + i, Format::narrow(weights));
+        scaled_sums[r] += weights * value_scales;
+        store(scores_[r] + i, weights * value_scales);
+      });
+    }
+    unrolled<R>([&](int r) { queries[r].sum = queries[r].sum * factors[r].old + total(sums[r]); });
+    if (!Format::kScaled) return;
+    unrolled<R>([&](int r) {
       // Weights that add up to kPeak, times values of at most kPeak, stay inside int32.
-      factors.added = std::max(total(scaled_sums) / Int16::kPeak, 1e-30f);
-      const float inverse = 1.0f / factors.added;
-      for (int i = 0; i < count; i += kLanes) store(weights_[r] + i, Format::narrow(load<Floats>(scores + i) * inverse));
+      factors[r].added = std::max(total(scaled_sums[r]) / Int16::kPeak, 1e-30f);
+      inverses[r] = 1.0f / factors[r].added;
+    });
+    for (int i = 0; i < count; i += kLanes) {
+      unrolled<R>([&](int r) { store(weights_[r] + i, Format::narrow(load<Floats>(scores_[r] + i) * inverses[r])); });
     }
-    return factors;
   }
 
   template <int R, int V>

@@ -22,9 +22,10 @@ struct Compact {
 
   // The strip must start out zeroed.
   static void write(char* strip, long lane, long input, float value) {
-    int exponent = 0;
     float size = std::fabs(value);
-    for (; size >= 255.5f && exponent < 6; exponent++) size *= 0.5f;
+    int exponent = 0;
+    for (int e = 0; e < 6; e++) exponent += size >= 255.5f * (1 << e);
+    size *= (64 >> exponent) / 64.0f;
     const Place place(lane, input);
     strip[place.byte] = static_cast<char>(load<uint32_t>(&(size += kRounder)));
     strip[place.code] |= static_cast<char>((exponent + 8 * (value < 0)) << place.shift);

@@ -72,7 +72,7 @@ int headrace_cpu_level() {
 
 int headrace_lanes() { return kLanes; }
 
-int headrace_fastest_format() { return kFastInt16 && !kFastBfloat16 ? kInt16 : kBfloat16; }
+int headrace_fastest_format() { return kFastInt16 ? kInt16 : kBfloat16; }
 
 Step* headrace_open(const Model* model, int num_threads) {
   Step* step = new Step(num_threads);

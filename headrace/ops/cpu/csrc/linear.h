@@ -82,32 +82,47 @@ class Linear {
   }
 
   void multiply_panel(long panel, long first, long rows, int thread) const {
-    const long passes = divide_up(rows, Format::kTileRows), bytes = packed_.strip_bytes();
-    const long gap = packed_.num_panels() * bytes;
     const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
     for (int strip = 0; strip < kPanelStrips; strip += width) {
-      const Strips stored{packed_.strip(panel, strip), gap};
-      const long column = panel * kPanelOutputs + strip * kLanes;
-      if constexpr (std::is_same_v<Format, Int16>) {
-        if (op_.matrix.compact && rows <= kCompactRows) {
-          with_rows<kCompactRows>(rows, [&](auto R) { multiply_compact<R, tile_vectors<Format>(R)>(stored, first, column); });
-          continue;
-        }
-      }
-      const Strips plain = op_.matrix.compact ? expand(stored, width, thread) : stored;
-      for (long pass = 0, row = 0; pass < passes; pass++) {
-        const long count = divide_up(rows - row, passes - pass);
-        // Several passes share the fetching of the next panel, so memory is busy during all.
-        const bool fetches_own = passes == 1 && !op_.matrix.compact;
-        const Strips ahead{stored.first + (fetches_own ? kPrefetchBytes : bytes + bytes * pass / passes), gap};
-        const long advance = divide_up(64 * bytes, passes * packed_.plain_strip_bytes());
-        with_rows<Format::kTileRows>(count, [&](auto R) {
-          constexpr int V = tile_vectors<Format>(R);
-          if (width == V) return multiply_tile<R, V>(plain, ahead, advance, first + row, column);
-          multiply_tile<R, 2>(plain, ahead, advance, first + row, column);
+      const Strips stored{packed_.strip(panel, strip), packed_.num_panels() * packed_.strip_bytes()};
+      multiply_strips(stored, width, first, rows, panel * kPanelOutputs + strip * kLanes, thread);
+    }
+  }
+
+  void multiply_strips(Strips stored, int width, long first, long rows, long column, int thread) const {
+    const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
+    const bool compact = op_.matrix.compact;
+    const long passes = compact ? 1 + divide_up(std::max(rows - kCompactRows, 0L), Format::kTileRows)
+                                : divide_up(rows, Format::kTileRows);
+    // Several passes share the fetching of the next panel, so memory is busy during all.
+    const auto ahead = [&](long pass) {
+      return Strips{stored.first + (passes == 1 ? kPrefetchBytes : bytes + bytes * pass / passes), stored.gap};
+    };
+    Strips plain = stored;
+    long pass = 0, row = 0;
+    if constexpr (std::is_same_v<Format, Int16>) {
+      if (compact && passes == 1) {
+        return with_rows<kCompactRows>(rows, [&](auto R) {
+          multiply_compact<R, tile_vectors<Format>(R), false>(stored, ahead(0), Compact::kUnitBytes, nullptr, first, column);
         });
-        row += count;
       }
+      if (compact) {  // the first pass leaves the expanded weights for the others
+        char* expanded = reinterpret_cast<char*>(step_.scratch[thread].halves.reserve(width * plain_bytes / 2));
+        const long advance = divide_up(Compact::kUnitBytes, passes);
+        plain = {expanded, plain_bytes}, pass = 1, row = std::min<long>(divide_up(rows, passes), kCompactRows);
+        with_rows<kCompactRows>(row, [&](auto R) {
+          multiply_compact<R, tile_vectors<Format>(kCompactRows), true>(stored, ahead(0), advance, expanded, first, column);
+        });
+      }
+    }
+    for (const long advance = divide_up(64 * bytes, passes * plain_bytes); pass < passes; pass++) {
+      const long count = divide_up(rows - row, passes - pass);
+      with_rows<Format::kTileRows>(count, [&](auto R) {
+        constexpr int V = tile_vectors<Format>(R);
+        if (width == V) return multiply_tile<R, V>(plain, ahead(pass), advance, first + row, column);
+        multiply_tile<R, 2>(plain, ahead(pass), advance, first + row, column);
+      });
+      row += count;
     }
   }
 
@@ -128,32 +143,25 @@ class Linear {
     finish(tile, row, column);
   }
 
-  // Integer sums are exact, so this gives the bits that expand() and multiply_tile() would.
-  template <int R, int V>
-  [[gnu::noinline, gnu::flatten]] void multiply_compact(Strips strips, long row, long column) const {
+  // Integer sums are exact, so this gives the bits that multiply_tile() does on the expanded weights.
+  template <int R, int V, bool Keeps>
+  [[gnu::noinline, gnu::flatten]] void multiply_compact(Strips strips, Strips ahead, long advance, char* expanded,
+                                                        long row, long column) const {
     const uint16_t* inputs = inputs_ + row * stride_;
-    const long stride = stride_, bytes = packed_.strip_bytes();
+    const long stride = stride_, bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
     Tile<Format, R, V> tile;
     for (long offset = 0; offset < bytes; offset += Compact::kUnitBytes, inputs += Compact::kUnitInputs) {
       unrolled<V>([&](int v) {
-        for (long line = 0; line < Compact::kUnitBytes; line += 64) fetch_line(strips[v] + offset + line + kPrefetchBytes);
-        Compact::expand(strips[v] + offset, [&](int pair, Words weights) { tile.add(inputs + 2 * pair, stride, v, weights); });
+        for (long line = 0; line < Compact::kUnitBytes / (Keeps ? 2 : 1); line += 64) fetch_line(ahead[v] + line);
+        Compact::expand(strips[v] + offset, [&](int pair, Words weights) {
+          if (Keeps) store(expanded + v * plain_bytes + pair * sizeof(Words), weights);
+          tile.add(inputs + 2 * pair, stride, v, weights);
+        });
       });
+      ahead.first += advance;
+      if (Keeps) expanded += 4 * sizeof(Words);
     }
     finish(tile, row, column);
-  }
-
-  // Many rows share the work of expanding.
-  Strips expand(Strips strips, int count, int thread) const {
-    const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
-    char* const plain = reinterpret_cast<char*>(step_.scratch[thread].halves.reserve(count * plain_bytes / 2));
-    char* to = plain;
-    for (int v = 0; v < count; v++) {
-      for (long offset = 0; offset < bytes; offset += Compact::kUnitBytes, to += 4 * sizeof(Words)) {
-        Compact::expand(strips[v] + offset, [&](int pair, Words weights) { store(to + pair * sizeof(Words), weights); });
-      }
-    }
-    return {plain, plain_bytes};
   }
 
   template <int R, int V>
