@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -162,15 +163,20 @@ struct FloatVector {
   typedef float Type __attribute__((vector_size(4 * N)));
 };
 
+// Lane by lane: given the address of a running sum, GCC would keep it in memory for its whole loop.
+template <int First, class Vector, int... I>
+inline auto part(Vector x, std::integer_sequence<int, I...>) {
+  return typename FloatVector<sizeof...(I)>::Type{x[First + I]...};
+}
+
 // Combines the lanes pairwise, by halves.
 template <int N = kLanes, class Vector, class Combine>
 inline float fold(Vector x, Combine combine) {
   if constexpr (N == 2) {
     return combine(x[0], x[1]);
   } else {
-    using Half = typename FloatVector<N / 2>::Type;
-    const char* bytes = reinterpret_cast<const char*>(&x);
-    return fold<N / 2>(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
+    const auto lanes = std::make_integer_sequence<int, N / 2>{};
+    return fold<N / 2>(combine(part<0>(x, lanes), part<N / 2>(x, lanes)), combine);
   }
 }
 
