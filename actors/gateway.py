@@ -3,14 +3,15 @@
 import asyncio
 import contextvars
 import gc
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -18,10 +19,16 @@ from headrace.api.app import create_app
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.listener import bind
-from headrace.protocol.errors import UnavailableError
+from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
 
-_ROUTER_TIMEOUT_S = 30
+_ROUTER_TIMEOUTS_S = {
+    "submit": 45,
+    "release": 45,
+    "withdraw": 3,
+    "state": 3,
+}  # the first two outlast a restart
+_PORT_PATIENCE_S = 20
 _EMBEDDER_TIMEOUT_S = 600
 
 
@@ -33,15 +40,20 @@ class _Listener(uvicorn.Server):
 
 @serve.ingress()
 class GatewayActor:
+    _listener: _Listener | None = None
+
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, router: DeploymentHandle, embedder: DeploymentHandle | None, listen: bool
     ) -> None:
-        methods = {name: router.options(method_name=name) for name in ("submit", "withdraw", "state")}
+        methods = {name: router.options(method_name=name) for name in _ROUTER_TIMEOUTS_S}
 
         async def call_router(method: str, *arguments: Any) -> Any:
             try:
-                async with asyncio.timeout(_ROUTER_TIMEOUT_S if method == "submit" else 3):
-                    return await methods[method].remote(*arguments)
+                async with asyncio.timeout(_ROUTER_TIMEOUTS_S[method]):
+                    while True:
+                        with suppress(RayActorError):  # it died; every call can be repeated
+                            return await methods[method].remote(*arguments)
+                        await asyncio.sleep(0.2)
             except (TimeoutError, RayError, RayServeException) as error:
                 raise UnavailableError("The router is not answering.") from error
 
@@ -62,9 +74,25 @@ class GatewayActor:
             config = uvicorn.Config(
                 self._app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75, ws="none"
             )
-            serving = _Listener(config).serve([bind(settings)])
+            self._listener = _Listener(config)
+            serving = self._listener.serve([await _bind_when_free(settings)])
             self._listening = asyncio.create_task(serving, context=contextvars.Context())
         gc.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
+
+    async def __del__(self) -> None:
+        """Serve awaits this in a drain. It frees the port at once, and lets open replies finish."""
+        if self._listener:
+            self._listener.should_exit = True
+            await self._listening
+
+
+async def _bind_when_free(settings: Settings) -> socket.socket:
+    """In a redeploy, the last gateway may still have the port."""
+    for _ in range(5 * _PORT_PATIENCE_S):
+        with suppress(StartupError):
+            return bind(settings)
+        await asyncio.sleep(0.2)
+    return bind(settings)

@@ -35,11 +35,8 @@ class ReplicaActor:
         self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
         gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
 
-    async def run(self, stream_id: str, *, target: str) -> bool:
-        if target != self._id:
-            return False
-        await self._worker.run(stream_id)
-        return True
+    async def run(self, stream_id: str, turn: int, *, target: str) -> bool:
+        return target == self._id and await self._worker.run(stream_id, turn)
 
     async def check_health(self) -> None:
         self._worker.check_health()

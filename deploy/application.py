@@ -1,6 +1,7 @@
 """Builds the Serve application: gateway, router, replicas, and an embedder if one is asked for."""
 
-import secrets
+from hashlib import blake2b
+from importlib.metadata import version
 from typing import Any
 
 import ray
@@ -18,7 +19,8 @@ from headrace.settings import Settings
 _COMMON: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
     "max_constructor_retry_count": 1,
-    "health_check_period_s": 5,
+    "health_check_period_s": 3,
+    "graceful_shutdown_wait_loop_s": 0.5,
 }
 # Our actors never block their event loop, so Serve's extra threads would only add hops to each call.
 _ENVIRONMENT = {
@@ -29,16 +31,24 @@ _ENVIRONMENT = {
 }
 _UNLIMITED = 100_000  # the router's queue is the bound
 
+_OF_THE_MODEL = {"model", "tokenizer", "quantize", "max_model_len", "kv_cache_tokens"}
+
 
 def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _cluster_id(settings: Settings) -> str:
+    """The same after a redeploy that keeps the model, so that the new router can use the old replicas."""
+    facts = ray.get_runtime_context().get_session_name(), settings.model_dump_json(include=_OF_THE_MODEL)
+    return blake2b(repr((version("headrace"), *facts)).encode(), digest_size=8).hexdigest()
 
 
 def build(settings: Settings, listen: bool = False) -> Application:
     """With `listen`, the gateway runs on the caller's node and listens on the settings' host and port."""
     share = replica_share(settings, live_nodes())
     settings = settings.model_copy(update={"threads": share.threads})
-    cluster_id = secrets.token_hex(8)
+    cluster_id = _cluster_id(settings)
     light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
     here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
 

@@ -94,6 +94,12 @@ class Settings(BaseSettings):
     """While streams run, prompts are read in steps of about this length; 0 turns that off."""
     max_queued_streams: int = Field(1024, ge=0)
     """Streams that may wait for a replica. More get HTTP 429."""
+    context_ttl_s: float = Field(300, ge=0, allow_inf_nan=False)
+    """How long a context key's blocks are evicted last, from the end of its latest stream."""
+    replica_timeout_s: float = Field(10, ge=2, le=3600)
+    """The streams of a replica that hangs move within this time."""
+    routing: Literal["cache", "round_robin"] = "cache"
+    """round_robin ignores caches and load. It is there to measure against."""
     override_generation_config: JsonOptions = Field(default_factory=Options)
     """Defaults for request fields, as JSON, over those of the model's generation config."""
 

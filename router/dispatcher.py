@@ -1,122 +1,202 @@
-"""The router's queue: admits streams, and keeps a call open on the replica that runs each."""
+"""Admits streams, places them, and keeps a call open on the replica that runs each."""
 
 import asyncio
-import contextvars
 import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from headrace.protocol.cluster import Report, Ticket
+from headrace.protocol.cluster import Order, Ticket
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, QueueFullError, UnavailableError
 from headrace.protocol.spec import StreamSpec
-from headrace.router.policy import Policy, ReplicaView
+from headrace.router.policy import Policy
 from headrace.router.roster import Roster
-from headrace.streams.keys import OPEN_TTL_S
+from headrace.router.tasks import Tasks
+from headrace.router.view import MOST_SUSPICION, ReplicaView
+from headrace.router.waiting import Entry, Queue
 from headrace.streams.store import Store
-from headrace.streams.subscriber import Subscriber
 
 logger = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 3
+# By the replicas that have failed under a stream. From the second on, such streams run in ever smaller
+# company, so that one which kills its replicas makes its last attempt apart from its batch mates.
+_SUSPICION = (0, 0, 1, MOST_SUSPICION)
+MAX_ATTEMPTS = len(_SUSPICION)
 
-# Runs a stream (the second id) on a replica (the first). False if the call reached another replica.
-Run = Callable[[str, str], Awaitable[bool]]
+# Runs a stream (the second id) on a replica (the first), at a turn. False if the replica did not take it.
+Run = Callable[[str, str, int], Awaitable[bool]]
 
 
 @dataclass(slots=True)
-class _Entry:
-    ticket: Ticket
-    failures: int = 0
+class Call:
+    entry: Entry
+    replica: ReplicaView
+    task: asyncio.Task[None]
+    tokens_at_start: int | None = None  # of a suspect's output
 
 
 class Dispatcher:
-    """`patience_s` is how long queued streams wait while there is no replica at all."""
-
-    def __init__(
-        self,
-        store: Store,
-        cluster_id: str,
-        run: Run,
-        capacity: int,
-        max_queued: int,
-        patience_s: float = 300.0,
-    ) -> None:
-        self.roster = Roster(capacity)
-        self.queue: dict[str, _Entry] = {}  # oldest first
-        self._store, self._run, self._max_queued, self._patience_s = store, run, max_queued, patience_s
-        self._policy = Policy()
+    def __init__(self, store: Store, roster: Roster, policy: Policy, run: Run, max_queued: int) -> None:
+        self.roster, self.policy, self.tasks = roster, policy, Tasks()
+        self.queue = Queue()
+        self.calls: dict[str, Call] = {}
         self.open: set[str] = set()  # queued, running, or being stored
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._keep_house(cluster_id))
+        self._open_bulk: set[str] = set()
+        self._store, self._run, self._max_queued = store, run, max_queued
 
     async def submit(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
-        replicas = self.roster.views()
-        if not replicas:
-            raise UnavailableError("No replica is ready.")
-        room = sum(each.capacity for each in replicas) + self._max_queued
-        if len(specs) > room:
-            raise InvalidRequestError(
-                f"The request has {len(specs)} streams; this cluster holds {room}.", "n"
-            )
-        if len(self.open) + len(specs) > room:
-            raise QueueFullError(
-                f"The queue has no room for {len(specs)} more: {len(self.open)} streams are open, "
-                f"and --max-queued-streams is {self._max_queued}."
-            )
-        ids = {spec.id for spec in specs}
-        self.open |= ids
-        try:
+        """Submitting the same streams again starts nothing twice."""
+        if specs[0].id in self.open:
             await self._store.create(specs)
-        except BaseException:
-            self.open -= ids
-            raise
-        self.queue |= {ticket.stream_id: _Entry(ticket) for ticket in tickets}
-        self._dispatch()
-        if specs[0].options.timeout_ms:
-            self._spawn(self._time_out(specs[0].deadline, ids))
+            return
+        self._check_room(tickets)
+        for ticket in tickets:
+            self._admit(ticket)
+        are_new = False
+        try:
+            are_new = await self._store.create(specs)
+        finally:
+            if not are_new:  # if they are open, they are adopted when their lease runs out
+                for ticket in tickets:
+                    self._forget(ticket.stream_id)
+        if are_new:
+            for ticket in tickets:
+                self.queue.add(Entry(ticket))
+            self._limit_wait(specs)
+            self.dispatch()
+
+    def adopt(self, spec: StreamSpec, entry: Entry, replica: ReplicaView | None) -> None:
+        """Takes on an open stream that no router has. `replica` may be running it."""
+        self._admit(entry.ticket)
+        if replica:
+            self._place(entry, replica)
+        else:
+            self.queue.add(entry)
+        self._limit_wait([spec])
 
     def withdraw(self, stream_ids: list[str]) -> None:
         """Frees the places of streams that were cancelled while queued."""
         for stream_id in stream_ids:
-            if self.queue.pop(stream_id, None):
-                self.open.discard(stream_id)
+            if self.queue.remove(stream_id):
+                self._forget(stream_id)
 
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+    async def release(self, context: str) -> None:
+        self.policy.forget(context)
+        await self._store.order(list(self.roster.members), Order("release", context))
 
-    def _dispatch(self) -> None:
-        replicas = self.roster.views()
-        for entry in list(self.queue.values()):
-            if all(replica.num_open >= replica.capacity for replica in replicas):
+    def recall(self, replica_ids: set[str], blame: bool) -> None:
+        """Moves these replicas' streams. Their next replica fences the old one off."""
+        for call in reversed([call for call in self.calls.values() if call.replica.id in replica_ids]):
+            call.task.cancel()
+            self._retry(self._hang_up(call), blame)
+
+    def acquit(self, call: Call) -> None:
+        call.replica.suspicion -= call.entry.ticket.suspicion
+        call.entry.ticket, call.entry.failures = replace(call.entry.ticket, suspicion=0), 0
+
+    async def fail(self, stream_id: str, code: str, message: str) -> None:
+        self.queue.remove(stream_id)
+        while stream_id in self.open:
+            try:
+                with suppress(NotFoundError):
+                    await self._store.fail(stream_id, code, message)
+                self._forget(stream_id)
+            except UnavailableError:
+                await asyncio.sleep(1)
+
+    def dispatch(self) -> None:
+        if not self.queue:
+            return
+        free = [each for each in self.roster.views() if each.num_open < each.capacity]
+        replicas, now, placed = self.roster.views(), time.monotonic(), []
+        takes_bulk = any(each.has_bulk_room for each in free)
+        for entry in self.queue.in_turn():
+            if not free:
                 break
-            if replica := self._policy.choose(entry.ticket, replicas):
-                self._policy.open(entry.ticket, replica)
-                self._spawn(self._watch(self.queue.pop(entry.ticket.stream_id), replica))
+            ticket = entry.ticket
+            if (takes_bulk or not ticket.is_bulk) and (
+                replica := self.policy.choose(ticket, replicas, now - entry.since)
+            ):
+                self._place(entry, replica)
+                self.queue.served()
+                placed.append(ticket.stream_id)
+                free = [each for each in free if each.num_open < each.capacity]
+                takes_bulk = any(each.has_bulk_room for each in free)
+        for stream_id in placed:
+            self.queue.remove(stream_id)
 
-    async def _watch(self, entry: _Entry, replica: ReplicaView) -> None:
-        stream_id, is_over = entry.ticket.stream_id, False
+    def _check_room(self, tickets: list[Ticket]) -> None:
+        """Bulk streams and the others have a queue each, so that neither kind gets the other refused."""
+        if not (replicas := self.roster.views()):
+            raise UnavailableError("No replica is ready.")
+        room, count = sum(each.capacity for each in replicas) + self._max_queued, len(tickets)
+        if count > room:
+            raise InvalidRequestError(f"The request has {count} streams; this cluster holds {room}.", "n")
+        num_open = len(self._open_bulk) if tickets[0].is_bulk else len(self.open) - len(self._open_bulk)
+        if num_open + count > room:
+            raise QueueFullError(
+                f"The queue has no room for {count} more: {num_open} streams are open, "
+                f"and --max-queued-streams is {self._max_queued}."
+            )
+
+    def _admit(self, ticket: Ticket) -> None:
+        self.open.add(ticket.stream_id)
+        if ticket.is_bulk:
+            self._open_bulk.add(ticket.stream_id)
+
+    def _forget(self, stream_id: str) -> None:
+        self.open.discard(stream_id)
+        self._open_bulk.discard(stream_id)
+
+    def _place(self, entry: Entry, replica: ReplicaView) -> None:
+        if left := self.policy.open(entry.ticket, replica):
+            self.tasks.spawn(self._let_go(left.id, entry.ticket.context))
+        # From the clock, so that it is also above the turns of calls that a dead router had under way.
+        entry.turn = max(entry.turn + 1, time.time_ns() // 1000)
+        task = self.tasks.spawn(self._watch(replica.id, entry.ticket.stream_id, entry.turn))
+        self.calls[entry.ticket.stream_id] = Call(entry, replica, task)
+
+    async def _watch(self, replica_id: str, stream_id: str, turn: int) -> None:
+        is_over = has_failed = False
         try:
-            is_over = await self._run(replica.id, stream_id)
+            is_over = await self._run(replica_id, stream_id, turn)
         except Exception as error:
-            entry.failures += 1
-            logger.warning("Replica %s failed stream %s: %s", replica.id, stream_id, type(error).__name__)
-        self._policy.close(entry.ticket, replica)
+            has_failed = True
+            logger.warning("Replica %s failed stream %s: %s", replica_id, stream_id, type(error).__name__)
+        call = self.calls.get(stream_id)
+        if call is None or call.task is not asyncio.current_task():  # it was recalled
+            return
+        entry = self._hang_up(call)
         if is_over:
-            self.open.discard(stream_id)
+            self._forget(stream_id)
         else:
-            self.roster.suspend(replica.id, 0.2)
-            if entry.failures < MAX_ATTEMPTS:
-                self.queue = {stream_id: entry} | self.queue
-            else:
-                await self._fail(
-                    stream_id, "replica_failed", f"{MAX_ATTEMPTS} replicas failed while running it."
-                )
-        self._dispatch()
+            self.roster.suspend(replica_id)
+            self._retry(entry, has_failed)
+        self.dispatch()
+
+    def _hang_up(self, call: Call) -> Entry:
+        del self.calls[call.entry.ticket.stream_id]
+        call.replica.close(call.entry.ticket)
+        return call.entry
+
+    def _retry(self, entry: Entry, blame: bool) -> None:
+        entry.failures += blame
+        if entry.failures < MAX_ATTEMPTS:
+            entry.ticket = replace(entry.ticket, suspicion=_SUSPICION[entry.failures])
+            self.queue.add(entry, first=True)
+        else:
+            message = f"{MAX_ATTEMPTS} replicas failed while running it."
+            self.tasks.spawn(self.fail(entry.ticket.stream_id, "replica_failed", message))
+
+    async def _let_go(self, replica_id: str, context: str) -> None:
+        with suppress(UnavailableError):  # then it expires
+            await self._store.order([replica_id], Order("release", context))
+
+    def _limit_wait(self, specs: list[StreamSpec]) -> None:
+        if math.isfinite(deadline := specs[0].deadline):
+            self.tasks.spawn(self._time_out(deadline, {spec.id for spec in specs}))
 
     async def _time_out(self, deadline: float, stream_ids: set[str]) -> None:
         """Ends the streams that are in the queue after their deadline. A replica ends its own."""
@@ -127,38 +207,3 @@ class Dispatcher:
             for stream_id in late:
                 with suppress(UnavailableError, NotFoundError):
                     await self._store.cancel(stream_id, "timeout")
-
-    async def _fail(self, stream_id: str, code: str, message: str) -> None:
-        self.open.discard(stream_id)
-        with suppress(UnavailableError, NotFoundError):  # then its keys lapse, which its readers notice
-            await self._store.fail(stream_id, code, message)
-
-    def _on_report(self, message: bytes | None) -> None:
-        if message is not None:
-            self.roster.update(Report.from_json(message))
-            self._dispatch()
-
-    async def _keep_house(self, cluster_id: str) -> None:
-        subscriber = Subscriber(self._store.redis)
-        served_at = time.monotonic()
-        try:
-            with subscriber.listen(self._store.keyspace.reports_channel(cluster_id), self._on_report):
-                while True:
-                    await asyncio.sleep(min(OPEN_TTL_S, self._patience_s) / 6)
-                    self.roster.forget_dead()
-                    with suppress(UnavailableError):
-                        await self._store.renew(self.open)
-                    if self.roster.views():
-                        served_at = time.monotonic()
-                    elif time.monotonic() - served_at > self._patience_s:
-                        self.queue.clear()
-                        for stream_id in list(self.open):  # Serve may hold the calls of those not queued
-                            await self._fail(stream_id, "unavailable", "No replica has come back to run it.")
-        finally:
-            await subscriber.close()
-
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        # In a context of its own: Serve would tie the task's calls to the request that happened to start it.
-        task = asyncio.create_task(coroutine, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)

@@ -1,59 +1,89 @@
 """The replicas that the router knows of, from their reports."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.protocol.cluster import ModelInfo, ReplicaStatus, Report
-from headrace.router.policy import ReplicaView
+from headrace.router.view import ReplicaView
 
-_SILENCE_S = 5.0  # without a report, after which a replica gets no more streams
+_SUSPENSION_S = 0.2
+_DRAIN_S = 10.0  # that streams get to finish on a replica that is leaving; Serve allows it twice that
 _FORGET_S = 600.0
 
 
 @dataclass(slots=True)
-class _Entry:
+class Member:
     view: ReplicaView
     status: ReplicaStatus
-    usable_from: float = 0.0
-    usable_until: float = 0.0
+    next_report: int = 0
+    is_stale: bool = False  # a report was lost, and no whole one has come since
+    silent_s: float = 0.0
+    leaving_s: float = 0.0
+    suspended_until: float = 0.0
 
 
 class Roster:
-    def __init__(self, capacity: int) -> None:
+    """Time passes only through `age`, so that replicas are not blamed for a silence of Redis's."""
+
+    def __init__(self, capacity: int, timeout_s: float, is_serving: Callable[[str], bool]) -> None:
         self.model: ModelInfo | None = None
-        self._capacity = capacity
-        self._entries: dict[str, _Entry] = {}
+        self.members: dict[str, Member] = {}
+        self._capacity, self._timeout_s, self._is_serving = capacity, timeout_s, is_serving
 
-    def update(self, report: Report) -> None:
+    def update(self, report: Report) -> Member:
         status = report.status
-        if status.id not in self._entries:
-            self._entries[status.id] = _Entry(ReplicaView(status.id, self._capacity), status)
-        entry = self._entries[status.id]
-        entry.status, entry.usable_until = status, time.monotonic() + _SILENCE_S
-        entry.view.capacity = self._capacity + status.draining
-        entry.view.pending_tokens = status.pending_tokens
-        entry.view.cached.update(map(bytes.fromhex, report.stored))
-        entry.view.cached.difference_update(map(bytes.fromhex, report.evicted))
+        if status.id not in self.members:
+            self.members[status.id] = Member(ReplicaView(status.id, self._capacity), status)
+        member = self.members[status.id]
+        member.status, member.silent_s, view = status, 0.0, member.view
+        if time.monotonic() >= member.suspended_until:
+            member.suspended_until = 0.0
+        is_whole = report.contexts is not None
+        member.is_stale = not is_whole and (member.is_stale or report.number != member.next_report)
+        member.next_report = report.number + 1
+
+        view.capacity = self._capacity + status.draining
+        view.pending_tokens = status.pending_tokens
+        view.tokens_per_s = status.prompt_tokens_per_s or view.tokens_per_s
+        if is_whole:
+            view.cached.clear()
+        view.cached.update(map(bytes.fromhex, report.stored))
+        view.cached.difference_update(map(bytes.fromhex, report.evicted))
         self.model = report.model
+        return member
 
-    def suspend(self, replica_id: str, seconds: float) -> None:
-        """Until a report that comes at least `seconds` from now."""
-        if entry := self._entries.get(replica_id):
-            entry.usable_from, entry.usable_until = time.monotonic() + seconds, 0.0
+    def suspend(self, replica_id: str) -> None:
+        """Until a report that was sent from now on."""
+        if member := self.members.get(replica_id):
+            member.suspended_until = time.monotonic() + _SUSPENSION_S
 
-    def forget_dead(self) -> None:
-        cutoff = time.monotonic() - _FORGET_S
-        for replica_id, entry in list(self._entries.items()):
-            if max(entry.usable_from, entry.usable_until) < cutoff:
-                entry.view.cached.clear()  # context keys may point to the view for a long time yet
-                del self._entries[replica_id]
+    def age(self, seconds: float) -> None:
+        for replica_id, member in list(self.members.items()):
+            member.silent_s += seconds
+            member.leaving_s = 0.0 if self._is_serving(replica_id) else member.leaving_s + seconds
+            if member.silent_s > _FORGET_S + self._timeout_s:
+                member.view.cached.clear()  # context keys may point to the view for a long time yet
+                del self.members[replica_id]
+
+    def hung(self) -> set[str]:
+        """Early enough for their streams to have moved by the timeout."""
+        return {name for name, each in self.members.items() if each.silent_s >= 0.8 * self._timeout_s}
+
+    def drained(self) -> set[str]:
+        return {name for name, each in self.members.items() if each.leaving_s >= _DRAIN_S}
 
     def views(self) -> list[ReplicaView]:
-        return [entry.view for entry in self._usable()]
+        return [member.view for member in self._usable()]
 
     def statuses(self) -> list[ReplicaStatus]:
-        return [entry.status for entry in self._usable()]
+        return [member.status for member in self._usable()]
 
-    def _usable(self) -> list[_Entry]:
-        now = time.monotonic()
-        return [entry for entry in self._entries.values() if entry.usable_from <= now < entry.usable_until]
+    def _usable(self) -> list[Member]:
+        return [
+            member
+            for replica_id, member in self.members.items()
+            if member.silent_s < self._timeout_s / 2
+            and not member.suspended_until
+            and self._is_serving(replica_id)
+        ]

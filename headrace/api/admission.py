@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from headrace.api.constraints import make_grammar
 from headrace.api.prompts import Prompts, check_ids
 from headrace.models.files import read_json
-from headrace.protocol.blocks import hash_blocks, root_hash
-from headrace.protocol.cluster import ModelInfo, Ticket
+from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError
 from headrace.protocol.fields import MAX_STREAMS, explain
 from headrace.protocol.requests import OpenAIRequest, Options, Request
@@ -101,6 +100,7 @@ class Admission:
                 stop=list(dict.fromkeys(filter(None, stop + ([] if grammar else prompt.stop)))),
                 context_key=request.context_key or request.prompt_cache_key or "",
                 cache_salt=request.cache_salt or "",
+                priority=request.priority or 0,
                 grammar=grammar,
                 reply=ReplyFormat(tools, request.parallel_tool_calls is not False, prompt.thinking),
                 images=prompt.images,
@@ -127,12 +127,3 @@ def _max_tokens(values: dict[str, Any], num_prompt_tokens: int, model: ModelInfo
         message = f"`max_length` is {max_length}, and the prompt alone has {num_prompt_tokens} tokens."
         raise InvalidRequestError(message, "max_length")
     return int(min(values.get("max_tokens", max_length), max_length - num_prompt_tokens))
-
-
-def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
-    tickets: list[Ticket] = []
-    for previous, spec in zip([None, *specs], specs, strict=False):
-        if previous is None or previous.prompt_ids is not spec.prompt_ids:
-            hashes = hash_blocks(root_hash(spec.fingerprint, spec.cache_salt), spec.prompt_ids, spec.images)
-        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, spec.context_key, specs[0].id))
-    return tickets

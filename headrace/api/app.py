@@ -1,6 +1,7 @@
 """The ASGI app: the routes, their errors and the API key."""
 
 import hmac
+import os
 from dataclasses import asdict
 from typing import Any
 
@@ -44,7 +45,8 @@ def create_app(gateway: Gateway, embeddings: Embeddings) -> FastAPI:
     async def cluster() -> dict[str, Any]:
         state = asdict(await gateway.state())
         model = {"name": gateway.settings.model_name, **(state["model"] or {})}
-        return state | {"model": model, "namespace": gateway.settings.namespace}
+        own = {"gateway": {"pid": os.getpid()}, "namespace": gateway.settings.namespace}
+        return state | {"model": model} | own
 
     @app.exception_handler(HeadraceError)
     async def refuse(http: Request, error: HeadraceError) -> Response:

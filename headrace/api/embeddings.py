@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.api.admission import make_tickets
 from headrace.api.gateway import Gateway
 from headrace.api.prompts import check_ids
 from headrace.models.files import fetch_model
 from headrace.models.pooling import Pooling, read_pooling
-from headrace.protocol.cluster import ModelInfo
+from headrace.protocol.cluster import ModelInfo, make_tickets
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError, StreamError
 from headrace.protocol.fields import listed
 from headrace.protocol.queries import EmbeddingRequest
@@ -103,6 +102,7 @@ class Embeddings:
                 max_tokens=0,
                 context_key=request.context_key or request.prompt_cache_key or "",
                 cache_salt=request.cache_salt or "",
+                priority=request.priority or 0,
                 pooling=self._pooling.mode,
             )
             for index, ids in enumerate(inputs)

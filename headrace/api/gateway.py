@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from hashlib import blake2b
 from typing import Any
 
-from headrace.api.admission import Admission, make_tickets
+from headrace.api.admission import Admission
 from headrace.api.media import load_images
 from headrace.models.files import fetch_model
-from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket
+from headrace.protocol.blocks import context_of
+from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket, make_tickets
 from headrace.protocol.errors import NotFoundError, UnavailableError
 from headrace.protocol.events import Event, is_last
-from headrace.protocol.requests import Request
+from headrace.protocol.requests import Request, StreamRequest
 from headrace.protocol.spec import StreamSpec
 from headrace.settings import Settings
 from headrace.streams.reader import Reader
@@ -47,11 +50,24 @@ class Gateway:
             raise UnavailableError("The model is still loading.")
         return model
 
-    async def submit(self, request: Request, size: int) -> list[StreamSpec]:
-        """The streams outlive the call. `size` is the request's, in bytes."""
+    async def submit(self, request: StreamRequest, size: int) -> list[str]:
+        """The ids of its streams, which outlive the call. `size` is the request's, in bytes."""
         specs, tickets = await self.admit(request, size)
+        ids = [spec.id for spec in specs]
+        if request.idempotency_key:
+            digest = blake2b(request.model_dump_json(exclude_none=True).encode()).hexdigest()
+            ids = await self.store.reserve(request.idempotency_key, digest, ids)
+        if ids[0] != specs[0].id:  # a repeat, of a submission that may not have got through
+            if await self.store.exists(ids[0]):
+                return ids
+            specs = [replace(spec, id=stream_id) for spec, stream_id in zip(specs, ids, strict=True)]
+            tickets = await asyncio.to_thread(make_tickets, specs)
         await self._send(specs, tickets)
-        return specs
+        return ids
+
+    async def release(self, context_key: str) -> None:
+        if refusal := await self._call_router("release", context_of(context_key)):
+            raise refusal
 
     @asynccontextmanager
     async def follow(
@@ -94,7 +110,7 @@ class Gateway:
 
     async def _abandon(self, sending: asyncio.Task[None], stream_ids: list[str]) -> None:
         await asyncio.wait([sending])
-        if sending.exception() is None:
+        if isinstance(sending.exception(), UnavailableError | None):  # then too they may have been stored
             with suppress(UnavailableError, NotFoundError):
                 await self.cancel(stream_ids)
 

@@ -9,21 +9,23 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from headrace.api.gateway import Gateway
-from headrace.api.wire import Reply, WhileConnected, read_request
+from headrace.api.wire import Reply, WhileConnected, key_in_header, read_request
 from headrace.protocol.errors import InvalidRequestError, NotFoundError
 from headrace.protocol.events import Result, to_json
+from headrace.protocol.fields import MAX_KEY_LENGTH
 from headrace.protocol.requests import StreamRequest
 
 
 def stream_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(prefix="/v1/streams")
+    routes = APIRouter(prefix="/v1")
 
-    @routes.post("")
+    @routes.post("/streams")
     async def submit(http: Request) -> dict[str, Any]:
-        specs = await gateway.submit(*await read_request(http, StreamRequest))
-        return {"streams": [spec.id for spec in specs]}
+        request, size = await read_request(http, StreamRequest)
+        request.idempotency_key = request.idempotency_key or key_in_header(http, "idempotency-key")
+        return {"streams": await gateway.submit(request, size)}
 
-    @routes.get("/{stream_id}/events")
+    @routes.get("/streams/{stream_id}/events")
     async def events(stream_id: str, http: Request) -> Response:
         # The header wins: an EventSource that reconnects sends it beside its original URL.
         after = http.headers.get("last-event-id") or http.query_params.get("after") or "-1"
@@ -42,14 +44,21 @@ def stream_routes(gateway: Gateway) -> APIRouter:
 
         return WhileConnected(answer)
 
-    @routes.get("/{stream_id}")
+    @routes.get("/streams/{stream_id}")
     async def get_stream(stream_id: str) -> Response:
         return _describe(await gateway.store.result(_checked(stream_id)))
 
-    @routes.delete("/{stream_id}")
+    @routes.delete("/streams/{stream_id}")
     async def cancel(stream_id: str) -> Response:
         await gateway.cancel([_checked(stream_id)])
         return _describe(await gateway.store.result(stream_id))
+
+    @routes.delete("/contexts/{key:path}")
+    async def release(key: str) -> dict[str, Any]:
+        if not 0 < len(key) <= MAX_KEY_LENGTH:
+            raise InvalidRequestError(f"A context key has 1 to {MAX_KEY_LENGTH} characters.", "key")
+        await gateway.release(key)
+        return {"context_key": key, "released": True}
 
     return routes
 

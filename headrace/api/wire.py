@@ -38,10 +38,15 @@ async def read_request(http: fastapi.Request, kind: type[Routed]) -> tuple[Route
     """The same, with the context key from the header if the body has none."""
     request, size = await read_body(http, kind)
     if not (request.context_key or request.prompt_cache_key):
-        request.context_key = http.headers.get("x-session-id", "")
-        if len(request.context_key) > MAX_KEY_LENGTH:
-            raise InvalidRequestError(f"The header x-session-id is over {MAX_KEY_LENGTH} characters.")
+        request.context_key = key_in_header(http, "x-session-id")
     return request, size
+
+
+def key_in_header(http: fastapi.Request, name: str) -> str:
+    key = http.headers.get(name, "").encode("latin-1").decode(errors="backslashreplace")
+    if len(key) > MAX_KEY_LENGTH:
+        raise InvalidRequestError(f"The header {name} is over {MAX_KEY_LENGTH} characters.")
+    return key
 
 
 def error_body(error: HeadraceError) -> dict[str, Any]:

@@ -178,6 +178,10 @@ class AsyncClient:
     async def cancel(self, stream_id: str) -> None:
         await self._transport.cancel(stream_id)
 
+    async def release(self, context_key: str) -> None:
+        """Lets the key's cached blocks be evicted like any others."""
+        await self._transport.release(context_key)
+
     async def cluster(self) -> dict[str, Any]:
         """The content of `GET /v1/cluster`."""
         return await self._transport.get("/v1/cluster")

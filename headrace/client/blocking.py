@@ -129,6 +129,9 @@ class Client:
     def cancel(self, stream_id: str) -> None:
         _wait(self._client.cancel(stream_id))
 
+    def release(self, context_key: str) -> None:
+        _wait(self._client.release(context_key))
+
     def cluster(self) -> dict[str, Any]:
         return _wait(self._client.cluster())
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import ipaddress
 import json
+import secrets
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -15,7 +16,9 @@ from headrace.protocol.errors import InvalidRequestError, UnavailableError, erro
 from headrace.protocol.events import Event, is_last
 
 _REPLY_S = 60
-_PATIENCE_S = 15  # for a dropped stream to be reachable again
+_PATIENCE_S = 60  # for a cluster that has answered before to be reachable again
+_FIRST_PATIENCE_S = 15
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
 def is_loopback(url: str) -> bool:
@@ -36,7 +39,7 @@ class HttpTransport:
             raise InvalidRequestError(f"The address must look like http://HOST:PORT, not {address!r}.")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InvalidRequestError("An API key is printable ASCII.")
-        self._address = address
+        self._address, self._patience_s = address, _FIRST_PATIENCE_S
         self._http = httpx.AsyncClient(
             base_url=address.rstrip("/").removesuffix("/v1"),
             headers={"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
@@ -46,8 +49,22 @@ class HttpTransport:
         )
 
     async def submit(self, request: dict[str, Any]) -> list[str]:
-        stream_ids: list[str] = (await self.post("/v1/streams", request))["streams"]
-        return stream_ids
+        """Submits again, under the same idempotency key, if the connection drops before the answer."""
+        request = request | {"idempotency_key": request.get("idempotency_key") or secrets.token_hex(16)}
+        deadline = None
+        while True:
+            try:
+                return list((await self.post("/v1/streams", request))["streams"])
+            except UnavailableError as error:
+                if deadline is None and isinstance(error.__cause__, _DROPPED):
+                    deadline = time.monotonic() + self._patience_s
+                if deadline is None or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.2)
+
+    async def release(self, context_key: str) -> None:
+        # Dots too, or the key ".." would be taken for a step up.
+        await self._call("DELETE", f"/v1/contexts/{quote(context_key, safe='').replace('.', '%2E')}")
 
     async def post(self, path: str, request: dict[str, Any], patience_s: float = _REPLY_S) -> dict[str, Any]:
         try:
@@ -84,7 +101,7 @@ class HttpTransport:
                 break
             except (httpx.TransportError, UnavailableError) as error:
                 failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since > _PATIENCE_S:
+                if time.monotonic() - failing_since > self._patience_s:
                     raise self._unreachable(error) from error
                 await asyncio.sleep(0.2)
         if last:
@@ -114,6 +131,7 @@ class HttpTransport:
         if reply.is_success and reply.headers.get("content-type", "").startswith(
             ("application/json", "text/event")
         ):
+            self._patience_s = _PATIENCE_S
             return
         kind = error_for_status(reply.status_code)
         try:

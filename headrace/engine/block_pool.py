@@ -1,6 +1,6 @@
 """Who holds which KV block, and which blocks can be found again by their hash."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 
 class BlockPool:
@@ -9,13 +9,22 @@ class BlockPool:
         self._holders = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # a stack, so untouched memory is used last
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recent first
+        self._kept: OrderedDict[int, None] = OrderedDict()  # the same, but evicted last
+        self._keepers: Counter[bytes] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}  # stored or evicted, since take_changes()
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._blank) + len(self._evictable) + len(self._kept)
+
+    @property
+    def num_kept(self) -> int:
+        return len(self._kept)
+
+    def hashes(self) -> list[bytes]:
+        return list(self._block_of)
 
     def match(self, hashes: list[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
@@ -29,18 +38,19 @@ class BlockPool:
 
     def can_allocate(self, count: int, shared: list[int]) -> bool:
         """Whether `count` blocks are still free once `shared` are held."""
-        return count + sum(block in self._evictable for block in shared) <= self.num_free
+        return count + sum(not self._holders[block] for block in shared) <= self.num_free
 
     def share(self, blocks: list[int]) -> None:
         for block in blocks:
             self._evictable.pop(block, None)
+            self._kept.pop(block, None)
             self._holders[block] += 1
 
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
         else:
-            block, _ = self._evictable.popitem(last=False)
+            block, _ = (self._evictable or self._kept).popitem(last=False)
             block_hash = self._hash_of.pop(block)
             del self._block_of[block_hash]
             self._note(block_hash, stored=False)
@@ -61,13 +71,30 @@ class BlockPool:
             assert self._holders[block] >= 0
             if self._holders[block] == 0:
                 if block in self._hash_of:
-                    self._evictable[block] = None
+                    (self._kept if self._hash_of[block] in self._keepers else self._evictable)[block] = None
                 else:
                     self._blank.append(block)
+
+    def keep(self, hashes: list[bytes]) -> None:
+        """These blocks are evicted last, until as many calls of `let_go` have named them."""
+        self._keepers.update(hashes)
+        for block_hash in reversed(hashes):
+            self._move(block_hash, self._evictable, self._kept)
+
+    def let_go(self, hashes: list[bytes]) -> None:
+        for block_hash in reversed(hashes):
+            if (count := self._keepers.pop(block_hash)) > 1:
+                self._keepers[block_hash] = count - 1
+            else:
+                self._move(block_hash, self._kept, self._evictable)
 
     def take_changes(self) -> dict[bytes, bool]:
         changes, self._changes = self._changes, {}
         return changes
+
+    def _move(self, block_hash: bytes, source: OrderedDict[int, None], to: OrderedDict[int, None]) -> None:
+        if (block := self._block_of.get(block_hash, -1)) in source:
+            to[block] = source.pop(block)
 
     def _note(self, block_hash: bytes, stored: bool) -> None:
         # Opposite changes cancel, which bounds the notes even if nobody takes them.

@@ -8,6 +8,7 @@ import torch
 
 from headrace.engine import sampler
 from headrace.engine.block_pool import BlockPool
+from headrace.engine.contexts import Contexts
 from headrace.engine.drafter import Drafter
 from headrace.engine.pacer import Pacer
 from headrace.engine.packing import is_plain, pack, wants_hidden_states
@@ -17,6 +18,7 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.speculation import Speculator
 from headrace.ops.interface import Forward
 from headrace.ops.sampling import INVALID_LOGITS
+from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import InvalidRequestError, StreamError
 
 
@@ -41,6 +43,7 @@ class Engine:
         drafter = Drafter(config) if config.draft_model else None  # first, so the KV cache gets what is left
         self.runner = Runner(folder, config)
         self.pool = BlockPool(self.runner.num_blocks)
+        self.contexts = Contexts(self.pool, config.context_ttl_s)
         self.scheduler = Scheduler(self.pool, min(config.max_num_seqs, config.max_num_batched_tokens))
         self.pacer = Pacer(config.target_step_ms / 1000, self.runner.even_position)
         self.speculator = Speculator(self.scheduler, self.runner, config, drafter)
@@ -61,6 +64,9 @@ class Engine:
 
     def abort(self, sequence_id: str) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
+            if sequence.context and sequence.blocks:
+                computed = sequence.block_hashes()[: sequence.num_computed // BLOCK_SIZE]
+                self.contexts.keep(sequence.context, computed)
             self.scheduler.remove(sequence)
             self.speculator.forget(sequence)
 
@@ -68,6 +74,7 @@ class Engine:
         return self.collect(self.launch(self.schedule().chunks))
 
     def schedule(self) -> Schedule:
+        self.contexts.expire()
         scheduler, most = self.scheduler, self.config.max_num_batched_tokens
         return scheduler.schedule(self.pacer.budget(scheduler.running, scheduler.waiting, most))
 

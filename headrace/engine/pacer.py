@@ -21,6 +21,11 @@ class Pacer:
         self._target_s, self._even_position = target_s, even_position
         self._seconds_per_token = math.inf
 
+    @property
+    def tokens_per_s(self) -> float:
+        """0 until a prompt has been read."""
+        return 1 / self._seconds_per_token
+
     def budget(self, running: list[Sequence], waiting: Iterable[Sequence], most: int) -> int:
         decoding = [sequence for sequence in running if sequence.gap == 1]
         if not decoding or not self._target_s:

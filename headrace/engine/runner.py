@@ -38,6 +38,7 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     target_step_ms: float = 140.0
+    context_ttl_s: float = 300.0
     tokenizer: str | None = None
     draft_model: str | None = None
 

@@ -11,6 +11,8 @@ from headrace.engine.block_pool import BlockPool
 from headrace.engine.sequence import Sequence
 from headrace.protocol.blocks import BLOCK_SIZE
 
+_MOST_OVERTAKEN = 8
+
 
 class Chunk(NamedTuple):
     sequence: Sequence
@@ -32,7 +34,14 @@ class Scheduler:
         self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        """Ahead of those of a later priority, unless they have been overtaken too often."""
+        place = len(self.waiting)
+        for other in reversed(self.waiting):
+            if other.priority <= sequence.priority or other.num_overtaken >= _MOST_OVERTAKEN:
+                break
+            other.num_overtaken += 1
+            place -= 1
+        self.waiting.insert(place, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
@@ -96,13 +105,13 @@ class Scheduler:
         return admitted
 
     def _spend(self, budget: int) -> list[Chunk]:
-        """Small gaps first, so a huge prompt holds nobody up. The oldest prompt cannot be starved."""
+        """By priority, then small gaps first, so a huge prompt holds nobody up. The oldest cannot starve."""
         oldest = next((sequence for sequence in self.running if sequence.gap > 1), None)
         spare = max(budget - sum(sequence.gap == 1 for sequence in self.running), 1)
         reserved = min(oldest.gap, budget // 4, spare) if oldest else 0
         budget -= reserved
         chunks = []
-        for sequence in sorted(self.running, key=lambda sequence: sequence.gap):
+        for sequence in sorted(self.running, key=lambda each: (each.gap > 1, each.priority, each.gap)):
             if sequence is oldest:
                 budget += reserved
             count = min(sequence.gap, budget)

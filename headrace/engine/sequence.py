@@ -22,6 +22,8 @@ class Sequence:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     end_token_ids: frozenset[int] = frozenset()
     root_hash: bytes = b""
+    context: str = ""
+    priority: int = 0  # lower goes first
     constraint: "Constraint | None" = None
     readout: "Readout | None" = None
     images: list[PromptImage] = field(default_factory=list)
@@ -34,6 +36,7 @@ class Sequence:
     num_computed: int = 0  # tokens whose keys and values are in `blocks`; lowering it takes tokens back
     num_shared: int = 0  # tokens in blocks that came from the cache, which are read-only
     num_cached_tokens: int | None = None  # prompt tokens that the first admission did not compute
+    num_overtaken: int = 0  # times, while it waited
     blocks: list[int] = field(default_factory=list)
     _hashes: list[bytes] = field(default_factory=list)
 

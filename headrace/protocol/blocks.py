@@ -16,6 +16,11 @@ def root_hash(fingerprint: str, cache_salt: str = "") -> bytes:
     return blake2b(json.dumps([fingerprint, cache_salt]).encode(), digest_size=16).digest()
 
 
+def context_of(context_key: str) -> str:
+    """Stands for the key inside the cluster. The default key has none."""
+    return context_key and blake2b(context_key.encode(), digest_size=16).hexdigest()
+
+
 def hash_blocks(
     parent: bytes, token_ids: Sequence[int], images: Sequence[PromptImage] = (), first: int = 0
 ) -> list[bytes]:

@@ -1,7 +1,11 @@
-"""What the gateway and the replicas tell the router."""
+"""What the gateway, the router and the replicas tell each other."""
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Literal, NamedTuple
+
+from headrace.protocol.blocks import context_of, hash_blocks, root_hash
+from headrace.protocol.spec import StreamSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,9 @@ class ReplicaStatus:
     queued: int = 0
     pending_tokens: int = 0
     kv_used_tokens: int = 0
+    kv_kept_tokens: int = 0  # cached for live context keys, and not in use
+    contexts: int = 0
+    prompt_tokens_per_s: int = 0
     images_encoded: int = 0
     draft_tokens: int = 0
     draining: int = 0  # streams that the engine has finished, and whose paced events are still going out
@@ -34,20 +41,33 @@ class ReplicaStatus:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A replica's state, and the block hashes (in hex) that it gained and lost since its last report."""
+    """A replica's state, and the block hashes (in hex) that it gained and lost since its last report.
+
+    A report with `contexts` is whole: it has all the replica's live contexts and all its blocks.
+    """
 
     status: ReplicaStatus
     model: ModelInfo
     stored: list[str] = field(default_factory=list)
     evicted: list[str] = field(default_factory=list)
+    number: int = 0
+    contexts: list[str] | None = None
 
     def to_json(self) -> str:
-        return json.dumps([asdict(self.status), asdict(self.model), self.stored, self.evicted])
+        rest = self.stored, self.evicted, self.number, self.contexts
+        return json.dumps([asdict(self.status), asdict(self.model), *rest])
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
-        status, model, stored, evicted = json.loads(text)
-        return cls(ReplicaStatus(**status), ModelInfo(**model), stored, evicted)
+        status, model, *rest = json.loads(text)
+        return cls(ReplicaStatus(**status), ModelInfo(**model), *rest)
+
+
+class Order(NamedTuple):
+    """Asks a replica for a whole report, or to release a context."""
+
+    kind: Literal["report", "release"]
+    context: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +77,25 @@ class Ticket:
     stream_id: str
     num_tokens: int
     block_hashes: list[bytes]
-    context_key: str = ""
+    context: str = ""
     request_id: str = ""  # the same for streams that were submitted together
+    priority: int = 0
+    suspicion: int = 0  # that it kills replicas
+
+    @property
+    def is_bulk(self) -> bool:
+        return self.priority > 0
+
+
+def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
+    """For the streams of one request."""
+    tickets: list[Ticket] = []
+    context = context_of(specs[0].context_key)
+    for previous, spec in zip([None, *specs], specs, strict=False):
+        if previous is None or previous.prompt_ids is not spec.prompt_ids:
+            hashes = hash_blocks(root_hash(spec.fingerprint, spec.cache_salt), spec.prompt_ids, spec.images)
+        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, context, specs[0].id, spec.priority))
+    return tickets
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,7 @@ def only(*neutral: Any) -> WrapValidator:
 
 Count = Annotated[StrictInt, Field(ge=1, le=2**31)]
 Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)]
+Priority = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NumLogprobs = Annotated[StrictInt, Field(ge=0, le=20)]

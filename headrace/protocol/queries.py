@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from headrace.protocol.fields import Body, Count, Key, TokenIds, expecting
+from headrace.protocol.fields import Body, Count, Key, Priority, TokenIds, expecting
 from headrace.protocol.messages import Messages
 from headrace.protocol.tools import Tools
 
@@ -28,6 +28,7 @@ class EmbeddingRequest(Body):
     context_key: Key | None = None
     prompt_cache_key: Key | None = None
     cache_salt: Key | None = None
+    priority: Priority | None = None
     user: str | None = None
 
 

@@ -12,6 +12,7 @@ from headrace.protocol.fields import (
     Key,
     NumLogprobs,
     Penalty,
+    Priority,
     Prompt,
     Stop,
     TokenIds,
@@ -67,6 +68,7 @@ class Request(Options):
     context_key: Key | None = None
     prompt_cache_key: Key | None = None
     cache_salt: Key | None = None
+    priority: Priority | None = None
     user: str | None = None
     images: Images | None = None
 
@@ -160,6 +162,7 @@ class StreamRequest(Request):
     messages: Messages | None = None
     logprobs: NumLogprobs | None = None
     prompt_logprobs: NumLogprobs | None = None
+    idempotency_key: Key | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

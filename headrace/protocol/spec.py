@@ -77,6 +77,7 @@ class StreamSpec:
     reply: ReplyFormat = field(default_factory=ReplyFormat)
     images: list[PromptImage] = field(default_factory=list)
     prompt_logprobs: int | None = None
+    priority: int = 0
     pooling: str = ""  # mean, cls or lasttoken, for a stream whose result is the prompt's embedding
 
     @property

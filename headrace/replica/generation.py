@@ -9,7 +9,7 @@ from typing import Any
 from headrace.engine.readout import PromptEmbedding, PromptScores
 from headrace.engine.sampler import Logprobs
 from headrace.engine.sequence import Sequence
-from headrace.protocol.blocks import root_hash
+from headrace.protocol.blocks import context_of, root_hash
 from headrace.protocol.spec import StreamSpec
 from headrace.replica.outbox import Held, Json, Outbox
 from headrace.streams.scripts import Claim, Write
@@ -88,6 +88,7 @@ class Generation:
 
     def rewind(self, last_seq: int) -> None:
         self._outbox.rewind(last_seq)
+        self.done |= self._outbox.ended
 
     def _announce(self) -> None:
         if self._placed and not self.done:
@@ -172,6 +173,8 @@ def _make_sequence(claim: Claim) -> Sequence:
         sampling=spec.sampling,
         end_token_ids=frozenset(spec.eos_token_ids + spec.stop_token_ids),
         root_hash=root_hash(spec.fingerprint, spec.cache_salt),
+        context=context_of(spec.context_key),
+        priority=spec.priority,
         images=spec.images,
         speculative=options.speculative,
     )

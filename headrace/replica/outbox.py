@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from headrace.protocol.events import make_event, to_json
@@ -89,6 +90,10 @@ class Outbox:
 
     def rewind(self, last_seq: int) -> None:
         """Sends everything after `last_seq` again: a write failed, or Redis rolled back."""
+        if last_seq < self._claim.last_seq:  # to before this attempt, so nobody has those events
+            self._claim, self._events, self.ended = replace(self._claim, last_seq=last_seq), [], True
+            self._held.clear()
+            self.emit("error", code="stream_lost", message="Redis has lost a part of it.")
         self._num_events_sent, self._num_tokens_sent = max(last_seq - self._claim.last_seq, 0), 0
 
     def _release_at(self) -> float:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from redis import RedisError
 
-from headrace.protocol.cluster import Report
+from headrace.protocol.cluster import Order, Report
 from headrace.replica.generation import Generation
 from headrace.streams.scripts import FENCED, Write
 from headrace.streams.writer import Writer
@@ -18,10 +18,11 @@ logger = logging.getLogger(__name__)
 # Each heartbeat sends a report and checks every stream's fence, which is how a cancel reaches a silent one.
 _HEARTBEAT_S = 0.25
 _RETRY_S = 0.2
+MOST_STEPS_AHEAD = 256  # of what Redis has taken
 
 
 class Publisher:
-    """`report` is called with the lock held. `drop` gets each generation that is over."""
+    """`report` is called with the lock held. `drop` gets each generation that is over, `obey` each order."""
 
     def __init__(
         self,
@@ -29,8 +30,11 @@ class Publisher:
         cluster_id: str,
         report: Callable[[set[Generation]], Report],
         drop: Callable[[Generation], None],
+        obey: Callable[[Order], None],
     ) -> None:
         self._writer, self._cluster_id, self._report, self._drop = writer, cluster_id, report, drop
+        self._obey = obey
+        self._steps_ahead = 0
         self._generations: set[Generation] = set()
         self._lock = threading.Condition()
         self._wakes_at = 0.0
@@ -43,12 +47,21 @@ class Publisher:
         with self._lock:
             yield self._generations
             if self._first_due() < self._wakes_at:
-                self._lock.notify()
+                self._lock.notify_all()
+
+    def await_room(self) -> None:
+        """Call it before each step. It blocks while Redis is too far behind."""
+        with self._lock:
+            self._steps_ahead += 1
+            if self._steps_ahead > MOST_STEPS_AHEAD:
+                self._next_heartbeat = 0.0
+                self._lock.notify_all()
+                self._lock.wait_for(lambda: self._steps_ahead <= MOST_STEPS_AHEAD or self._stopping)
 
     def stop(self) -> None:
         with self._lock:
             self._stopping = True
-            self._lock.notify()
+            self._lock.notify_all()
 
     def run(self) -> None:
         while True:
@@ -74,8 +87,8 @@ class Publisher:
 
     def _send(self, writes: dict[Generation, Write], report: Report | None) -> None:
         try:
-            if report:
-                self._writer.report(self._cluster_id, report.to_json())
+            for order in self._writer.report(self._cluster_id, report) if report else ():
+                self._obey(order)
             lasts = self._writer.append(list(writes.values())) if writes else []
         except RedisError as error:
             logger.warning("Redis failed, trying again: %s", error)
@@ -85,6 +98,8 @@ class Publisher:
             time.sleep(_RETRY_S)
             return
         with self._lock:
+            self._steps_ahead = 0
+            self._lock.notify_all()
             for (generation, write), last in zip(writes.items(), lasts, strict=True):
                 if last != FENCED and last < write.first_seq + len(write.events) - 1:
                     generation.rewind(last)

@@ -3,22 +3,21 @@
 import asyncio
 import logging
 import math
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 from headrace.engine.engine import Engine, Output
-from headrace.protocol.blocks import BLOCK_SIZE
-from headrace.protocol.cluster import ReplicaStatus, Report
-from headrace.protocol.errors import HeadraceError, InvalidRequestError
+from headrace.protocol.cluster import Order, Report
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, UnavailableError
 from headrace.replica.generation import Generation
 from headrace.replica.preparation import Preparation
 from headrace.replica.publisher import Publisher
+from headrace.replica.reporter import Reporter
+from headrace.streams.scripts import Claim
 from headrace.streams.store import Store
 from headrace.streams.writer import Writer
 from headrace.text.tokenizer import Tokenizer
@@ -42,22 +41,11 @@ class Worker:
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
         self._preparation = preparation
         self._preparing: set[asyncio.Task[None]] = set()
-        backend = engine.runner.backend
-        self._status = ReplicaStatus(
-            id=replica_id,
-            node=node,
-            pid=os.getpid(),
-            backend=backend.name,
-            variant=backend.variant,
-            dtype=backend.dtype,
-            threads=engine.config.threads,
-            kv_cache_tokens=engine.pool.num_blocks * BLOCK_SIZE,
-        )
-        self._load: dict[str, int] = {}
-        self._block_changes: dict[bytes, bool] = {}
+        self._id, self._reporter = replica_id, Reporter(engine, replica_id, node)
+        self._held: dict[str, tuple[Claim, asyncio.Future[None]]] = {}  # by stream id, with when it is over
         self._generations: dict[str, Generation] = {}  # those in the engine, by sequence id
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._publisher = Publisher(Writer(store.keyspace), cluster_id, self._report, self._drop)
+        self._publisher = Publisher(Writer(store.keyspace), cluster_id, self._report, self._drop, self._obey)
         self._stopping = False
         self._step_began = math.inf
         self._crash: Future[None] = Future()
@@ -65,29 +53,25 @@ class Worker:
         for name, loop in (("engine", self._step_forever), ("publisher", self._publisher.run)):
             threading.Thread(target=self._guard, args=(loop,), name=name, daemon=True).start()
 
-    async def run(self, stream_id: str) -> None:
-        """Takes a stream over and waits until it is done with it. Cancelling this ends only the wait."""
+    async def run(self, stream_id: str, turn: int = 0) -> bool:
+        """Takes a stream over, unless it has it, and waits until it is done with it.
+
+        Cancelling this ends only the wait. False if Redis could not be asked for the stream.
+        """
         self.check_health()
-        claim = await self._store.claim(stream_id)
-        if claim is None:
-            return
-        if claim.spec.fingerprint != self._engine.runner.info.fingerprint:
-            await self._store.fail(stream_id, "model_changed", "The stream was submitted to another model.")
-            return
-        began = time.monotonic() - max(time.time() - claim.spec.created, 0)
-        generation = Generation(claim, self._tokenizer, began)
-        over = asyncio.wrap_future(generation.over)
-        with self._publisher.updating() as generations:
-            generations.add(generation)
-        if claim.spec.grammar or claim.spec.images:
-            preparing = asyncio.create_task(self._prepare(generation))
-            self._preparing.add(preparing)
-            preparing.add_done_callback(self._preparing.discard)
-            over.add_done_callback(lambda _: preparing.cancel())
-        else:
-            self._commands.put(partial(self._start, generation))
-        await asyncio.wait([over, self._crashed], return_when=asyncio.FIRST_COMPLETED)
-        self.check_health()
+        held, over = self._held.get(stream_id, (None, None))
+        try:
+            claim = await self._store.claim(stream_id, self._id, turn, held)
+            if claim and claim.spec.fingerprint != self._engine.runner.info.fingerprint:
+                await self._store.fail(stream_id, "model_changed", "It was submitted to another model.")
+                return True
+        except UnavailableError:
+            return False
+        if claim:
+            over = over if over and claim is held else self._begin(claim)
+            await asyncio.wait([over, self._crashed], return_when=asyncio.FIRST_COMPLETED)
+            self.check_health()
+        return True
 
     def check_health(self) -> None:
         if self._crash.done():
@@ -99,6 +83,27 @@ class Worker:
         self._stopping = True
         self._commands.put(lambda: None)
         self._publisher.stop()
+
+    def _begin(self, claim: Claim) -> asyncio.Future[None]:
+        began = time.monotonic() - max(time.time() - claim.spec.created, 0)
+        generation = Generation(claim, self._tokenizer, began)
+        over = asyncio.wrap_future(generation.over)
+        self._held[claim.spec.id] = claim, over
+        over.add_done_callback(lambda _: self._let_go(claim))
+        with self._publisher.updating() as generations:
+            generations.add(generation)
+        if claim.spec.grammar or claim.spec.images:
+            preparing = asyncio.create_task(self._prepare(generation))
+            self._preparing.add(preparing)
+            preparing.add_done_callback(self._preparing.discard)
+            over.add_done_callback(lambda _: preparing.cancel())
+        else:
+            self._commands.put(partial(self._start, generation))
+        return over
+
+    def _let_go(self, claim: Claim) -> None:
+        if self._held.get(claim.spec.id, (None,))[0] is claim:
+            del self._held[claim.spec.id]
 
     async def _prepare(self, generation: Generation) -> None:
         try:
@@ -126,14 +131,15 @@ class Worker:
         while not self._stopping:
             if not engine.sequences:
                 self._commands.get()()
+            self._publisher.await_room()
             while not self._commands.empty():
                 self._commands.get()()
             chunks, admitted = engine.schedule()
             if admitted:
                 with self._publisher.updating():
                     for sequence in admitted:
-                        self._generations[sequence.id].place(self._status.id, time.monotonic())
-                    self._note_load()
+                        self._generations[sequence.id].place(self._id, time.monotonic())
+                    self._reporter.note()
             self._step_began = time.monotonic()
             outputs = engine.collect(engine.launch(chunks))
             self._step_began = math.inf
@@ -141,7 +147,7 @@ class Worker:
                 now = time.monotonic()
                 for output in outputs:
                     self._deliver(output, now)
-                self._note_load()
+                self._reporter.note()
 
     def _start(self, generation: Generation) -> None:
         with self._publisher.updating():
@@ -171,25 +177,16 @@ class Worker:
         self._engine.abort(generation.sequence.id)
         self._generations.pop(generation.sequence.id, None)
 
-    def _note_load(self) -> None:
-        """Copies what a report needs, since only the engine's thread may look at the engine."""
-        engine = self._engine
-        self._block_changes |= engine.pool.take_changes()
-        self._load = {
-            "running": len(engine.scheduler.running),
-            "queued": len(engine.scheduler.waiting),
-            "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
-            "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,
-            "draft_tokens": engine.speculator.num_drafted,
-        }
+    def _obey(self, order: Order) -> None:
+        def obey() -> None:
+            if order.kind == "release":
+                self._engine.contexts.release(order.context)
+            else:
+                with self._publisher.updating():
+                    self._reporter.note_all()
+
+        self._commands.put(obey)
 
     def _report(self, generations: set[Generation]) -> Report:
-        self._load["draining"] = sum(each.done and not each.ended for each in generations)
-        self._load["images_encoded"] = self._preparation.num_images_encoded
-        changes, self._block_changes = self._block_changes, {}
-        return Report(
-            replace(self._status, **self._load),  # type: ignore[arg-type]
-            self._engine.runner.info,
-            stored=[block_hash.hex() for block_hash, stored in changes.items() if stored],
-            evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],
-        )
+        draining = sum(each.done and not each.ended for each in generations)
+        return self._reporter.take(draining=draining, images_encoded=self._preparation.num_images_encoded)

@@ -8,7 +8,14 @@ for k = 1, #KEYS, 3 do
   local state, log, ids = KEYS[k], KEYS[k + 1], KEYS[k + 2]
   local channel, attempt, first, ids_offset, new_ids, text_length, ends, count = unpack(ARGV, at, at + 7)
   first, count = tonumber(first), tonumber(count)
-  local owner, last, done = unpack(redis.call('HMGET', state, 'attempt', 'last', 'done'))
+  local owner, last, done, turn = unpack(redis.call('HMGET', state, 'attempt', 'last', 'done', 'turn'))
+  if owner ~= attempt and last and not done then
+    local own_turn, replica = attempt:match('^(%d+) %x+ (.*)$')
+    if tonumber(own_turn) > tonumber(turn or 0) then  -- Redis has rolled the claim back
+      redis.call('HSET', state, 'attempt', attempt, 'turn', own_turn, 'replica', replica)
+      owner = attempt
+    end
+  end
   last = owner == attempt and tonumber(last) or -1
 
   -- A script does not roll back, so a write is checked whole before any of it is applied.

@@ -46,7 +46,7 @@ class _Inbox:
 
 class Reader:
     def __init__(
-        self, store: Store, subscriber: Subscriber, silence_s: float = 1.0, patience_s: float = 10.0
+        self, store: Store, subscriber: Subscriber, silence_s: float = 1.0, patience_s: float = 30.0
     ) -> None:
         self._store, self._subscriber = store, subscriber
         self._silence_s, self._patience_s = silence_s, patience_s
@@ -69,18 +69,18 @@ class Reader:
 
     async def _follow(self, stream_id: str, after: int, buffer_size: int) -> AsyncGenerator[Event, None]:
         inbox = _Inbox(buffer_size, self._silence_s)
-        failing_since = None
+        failing_since, began_after = None, after
         try:
             with self._subscriber.listen(self._store.keyspace.channel(stream_id), inbox.put):
                 while True:
                     if inbox.messages:
                         event = json.loads(inbox.messages.popleft())
                         inbox.behind |= event["seq"] > after + 1
-                        events, ended = [event] if event["seq"] == after + 1 else [], False
+                        events, end = [event] if event["seq"] == after + 1 else [], None
                     elif inbox.behind:
                         inbox.behind = False
                         try:
-                            events, ended = await self._store.read(stream_id, after)
+                            events, end = await self._store.read(stream_id, after)
                         except UnavailableError:
                             failing_since = failing_since or time.monotonic()
                             if time.monotonic() - failing_since > self._patience_s:
@@ -94,7 +94,11 @@ class Reader:
                     for event in events:
                         after = event["seq"]
                         yield event
-                    if is_last(events[-1]) if events else ended:
+                    if events and is_last(events[-1]):
                         return
+                    if not events and end is not None:
+                        if after == began_after:  # it asked for what comes after the end
+                            return
+                        raise NotFoundError("Redis has rolled back events that were read.")
         finally:
             inbox.close()

@@ -1,7 +1,10 @@
 """A replica's blocking connection, for its publishing thread."""
 
+import json
+
 import redis
 
+from headrace.protocol.cluster import Order, Report
 from headrace.streams.keys import OPEN_TTL_S, Keyspace
 from headrace.streams.scripts import Write, pack_ids, script
 
@@ -24,5 +27,9 @@ class Writer:
         lasts: list[int] = self._append(keys, arguments)
         return lasts
 
-    def report(self, cluster_id: str, report: str) -> None:
-        self._redis.publish(self._keyspace.reports_channel(cluster_id), report)
+    def report(self, cluster_id: str, report: Report) -> list[Order]:
+        """Returns what the router has asked of this replica since."""
+        with self._redis.pipeline(transaction=False) as both:
+            both.publish(self._keyspace.reports_channel(cluster_id), report.to_json())
+            _, orders = both.lpop(self._keyspace.orders(report.status.id), 256).execute()
+        return [Order(*json.loads(order)) for order in orders or ()]

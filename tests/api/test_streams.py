@@ -1,4 +1,6 @@
-import redis
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from headrace.api.wire import _on_one_line
 from tests.serving import MODEL, eventually, is_idle, sse_data
@@ -59,13 +61,28 @@ def test_a_hot_prefix_is_served_by_both_replicas(cluster, http):
     assert sum(result.usage.cached_tokens < 288 for result in results) == 2  # once on each
 
 
-def test_readers_leave_no_subscription_and_every_key_expires(cluster, http):
-    for stream_id in submit(http, n=8, max_tokens=3):
-        with http.stream("GET", f"/v1/streams/{stream_id}/events") as reply:
-            next(reply.iter_lines())
-    store = redis.Redis(unix_socket_path=str(cluster.redis_socket))
-    eventually(lambda: is_idle(cluster.client) and not store.pubsub_channels("headrace:*"))
-    assert all(store.ttl(key) != -1 for key in store.scan_iter())
+def test_a_repeated_submission_starts_nothing_twice(http):
+    def post(key, **fields):
+        body = {"prompt": "The river", "n": 2, "max_tokens": 2, **fields}
+        return http.post("/v1/streams", json=body, headers={"Idempotency-Key": key})
+
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = (reply.json() for reply in pool.map(post, ["once"] * 8))
+    assert others == [first] * 7 and post("other").json() != first
+    assert post("once", max_tokens=3).json()["error"]["code"] == "idempotency_conflict"
+
+
+@pytest.mark.parametrize("key", ["a/b c?é", ".."])
+def test_a_context_is_kept_until_it_is_released(cluster, key):
+    def kept():
+        return sum(each["kv_kept_tokens"] for each in cluster.client.cluster()["replicas"])
+
+    eventually(lambda: is_idle(cluster.client))
+    before = kept()
+    cluster.client.generate([777] * 64, context_key=key, max_tokens=1)
+    eventually(lambda: kept() == before + 64)
+    cluster.client.release(key)
+    eventually(lambda: kept() == before)
 
 
 def test_probes_and_the_cluster_route(http):

@@ -149,3 +149,11 @@ def test_a_large_request_is_not_overtaken_for_blocks():
     engine = FakeEngine(num_blocks=3)
     first, large, small = engine.add([0], max_tokens=2), engine.add([1] * 40), engine.add([2])
     assert [engine.step() for _ in range(4)] == [{first: 1}, {first: 1}, {large: 40}, {small: 1}]
+
+
+def test_an_urgent_sequence_overtakes_a_waiting_one_only_so_often():
+    scheduler, bulk = FakeEngine().scheduler, make_sequence([1])
+    bulk.priority = 1
+    for sequence in (bulk, *(make_sequence([2]) for _ in range(20))):
+        scheduler.add(sequence)
+    assert scheduler.waiting.index(bulk) == 8

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from unittest.mock import Mock
 
 import pytest
 import redis
@@ -8,6 +9,7 @@ from headrace.engine.engine import Engine
 from headrace.engine.runner import EngineConfig
 from headrace.protocol.spec import SamplingParams, StreamOptions
 from headrace.replica.preparation import Preparation
+from headrace.replica.publisher import MOST_STEPS_AHEAD
 from headrace.replica.worker import Worker
 from headrace.streams.store import Store
 from headrace.text.tokenizer import Tokenizer
@@ -118,6 +120,34 @@ async def test_events_are_sent_again_after_redis_rolls_back_and_drops_connection
     result = await bench.store.result(stream_id)
     assert [token["position"] for token in result.tokens] == list(range(50))
     assert client.strlen(ids) == 4 * 50
+
+
+async def test_a_second_call_only_watches(bench):
+    worker, engine = bench.worker(allowance=3)
+    stream_id = await bench.submit()
+    first = asyncio.create_task(worker.run(stream_id, 1))
+    await bench.has_tokens(stream_id, 3)
+    second = asyncio.create_task(worker.run(stream_id, 2))
+    resume(worker, engine)
+    await asyncio.gather(first, second)
+    assert [event["type"] for event in (await bench.store.read(stream_id, -1)).events].count("placed") == 1
+
+
+async def test_without_redis_it_runs_only_so_far_ahead_and_loses_nothing(bench, monkeypatch):
+    worker, engine = bench.worker(allowance=3)
+    stream_id = await bench.submit(max_tokens=400)
+    running = asyncio.create_task(worker.run(stream_id))
+    await bench.has_tokens(stream_id, 3)
+    (sequence,), writer = engine.sequences.values(), worker._publisher._writer
+    with monkeypatch.context() as patch:
+        for method in ("append", "report"):
+            patch.setattr(writer, method, Mock(side_effect=redis.ConnectionError))
+        resume(worker, engine)
+        await until(lambda: worker._publisher._steps_ahead > MOST_STEPS_AHEAD)
+        await asyncio.sleep(0.2)
+        assert sequence.num_generated <= 4 + MOST_STEPS_AHEAD
+    await running
+    assert [token["position"] for token in (await bench.store.result(stream_id)).tokens] == list(range(400))
 
 
 async def test_a_stream_that_cannot_run_fails_alone(bench):

@@ -108,6 +108,21 @@ async def test_late_readers_share_a_channel_and_read_long_logs(keyspace):
 
 
 @pytest.mark.anyio
+async def test_a_reader_that_redis_cuts_off_for_being_slow_misses_nothing(keyspace):
+    client, writer = redis.Redis.from_url(keyspace.url), Writer(keyspace)
+    async with reading(keyspace) as (reader, claim):
+        events = reader.events(claim.spec.id)
+        await anext(events)
+        client.config_set("client-output-buffer-limit", "pubsub 1kb 0 0")
+        try:
+            (last,) = writer.append([write(claim, 1, 3000, ends=True)])
+            assert client.pubsub_numsub(keyspace.channel(claim.spec.id))[0][1] == 0
+        finally:
+            client.config_set("client-output-buffer-limit", "pubsub 32mb 8mb 60")
+        assert [event["seq"] for event in await collect(events)] == list(range(1, last + 1))
+
+
+@pytest.mark.anyio
 async def test_a_stream_whose_keys_vanish_ends_with_an_error(keyspace):
     async with reading(keyspace) as (reader, claim):
         events = reader.events(claim.spec.id)

@@ -1,9 +1,10 @@
 import asyncio
+import json
 
 import pytest
 import redis
 
-from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableError
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, NotFoundError, UnavailableError
 from headrace.streams.keys import OPEN_TTL_S, Keyspace
 from headrace.streams.scripts import FENCED
 from headrace.streams.store import PAGE_EVENTS, Store
@@ -64,6 +65,64 @@ async def test_a_stream_ends_once(store, writer):
     assert (result.text, result.usage.completion_tokens) == ("1 2 ", 2)
 
 
+async def test_a_late_call_cannot_take_a_stream_back(store):
+    await store.create([spec := make_spec()])
+    held = await store.claim(spec.id, "a", turn=5)
+    assert await store.claim(spec.id, "b", turn=4) is None
+    assert await store.claim(spec.id, "a", turn=6, held=held) is held
+    assert await store.claim(spec.id, "b", turn=7)
+    assert (await store.claim(spec.id, "a", turn=8, held=held)).attempt != held.attempt
+
+
+async def test_a_claim_that_redis_rolled_back_is_taken_again(store, writer, keyspace):
+    await store.create([spec := make_spec()])
+    old, new = await store.claim(spec.id, "a", turn=1), await store.claim(spec.id, "b", turn=2)
+    await store.redis.hset(keyspace.keys(spec.id)[0], mapping={"attempt": old.attempt, "turn": 1})
+    assert writer.append([write(new, 1, 1), write(old, 2, 1)]) == [1, FENCED]
+
+
+async def test_only_open_streams_whose_lease_ran_out_are_handed_over_and_only_once(store, keyspace):
+    await store.create(specs := [make_spec() for _ in range(3)])
+    lapsed, ended, _ = (spec.id for spec in specs)
+    await store.claim(lapsed, "a", turn=7)
+    await store.cancel(ended)
+    await store.redis.zadd(keyspace.leases(), {lapsed: 0, ended: 0})
+    assert [orphan[:3] for orphan in await store.lease([])] == [(lapsed, "a", 7)]
+    assert await store.lease([]) == []
+    assert await store.redis.zcard(keyspace.leases()) == 2
+
+
+async def test_an_idempotency_key_keeps_its_first_streams(store):
+    assert await store.reserve("é *", "digest", ["a"]) == await store.reserve("é *", "digest", ["b"]) == ["a"]
+    with pytest.raises(InvalidRequestError, match="another request"):
+        await store.reserve("é *", "other", ["c"])
+
+
+async def test_a_full_redis_finishes_open_streams_and_drops_old_ones_for_new(store, writer, keyspace):
+    running, finished = await claimed(store), await claimed(store)
+    await store.cancel(finished.spec.id)
+    await store.redis.hset(state := keyspace.keys(finished.spec.id)[0], "ballast", bytes(8 << 20))
+    try:
+        await store.redis.config_set("maxmemory", (await store.redis.info())["used_memory"] - (4 << 20))
+        with pytest.raises(UnavailableError, match="full"):  # its readers may not be done yet
+            await store.create([make_spec()])
+        assert writer.append([write(running, 1, 2, ends=True)]) == [3]
+        await store.redis.expire(state, 500)
+        assert await store.create([make_spec()])
+    finally:
+        await store.redis.config_set("maxmemory", 0)
+    assert [await store.exists(each.spec.id) for each in (running, finished)] == [True, False]
+
+
+async def test_a_record_from_before_leases_goes_on(store, writer, keyspace):
+    await store.create([spec := make_spec()])
+    request = {name: value for name, value in json.loads(spec.to_json()).items() if name != "priority"}
+    fields = {"request": json.dumps(request), "attempt": "5f3a"}
+    await store.redis.hset(keyspace.keys(spec.id)[0], mapping=fields)
+    claim = await store.claim(spec.id, "a", turn=1)
+    assert claim.spec == spec and writer.append([write(claim, 1, 1)]) == [1]
+
+
 async def test_a_result_spans_pages(store, writer):
     claim = await claimed(store)
     writer.append([write(claim, 1, 2 * PAGE_EVENTS, ends=True)])
@@ -75,7 +134,7 @@ async def test_every_key_expires_and_renewing_spares_finished_streams(store, wri
     writer.append([write(running, 1, 1), write(finished, 1, 1, ends=True)])
     client = redis.Redis.from_url(keyspace.url)
     client.expire(keyspace.keys(running.spec.id)[0], 5)
-    await store.renew([running.spec.id, finished.spec.id])
+    await store.lease([running.spec.id, finished.spec.id])
     assert len(client.keys(f"headrace:{keyspace.namespace}:*")) == 6
     assert all(5 < client.ttl(key) <= OPEN_TTL_S for key in keyspace.keys(running.spec.id))
     assert all(OPEN_TTL_S < client.ttl(key) <= 600 for key in keyspace.keys(finished.spec.id))

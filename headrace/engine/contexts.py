@@ -1,0 +1,43 @@
+"""Which blocks each live context key wants kept."""
+
+import time
+from collections import OrderedDict
+
+from headrace.engine.block_pool import BlockPool
+
+_MOST_KEYS = 10_000
+
+
+class Contexts:
+    def __init__(self, pool: BlockPool, ttl_s: float) -> None:
+        self._pool, self._ttl_s = pool, ttl_s
+        self._live: OrderedDict[str, tuple[float, list[bytes]]] = OrderedDict()  # first to expire first
+        self._num_hashes = 0
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def keys(self) -> list[str]:
+        return list(self._live)
+
+    def keep(self, context: str, hashes: list[bytes]) -> None:
+        """In place of what it kept before."""
+        self._pool.keep(hashes)
+        self.release(context)
+        self._live[context] = time.monotonic() + self._ttl_s, hashes
+        self._num_hashes += len(hashes)
+        self.expire()
+
+    def release(self, context: str) -> None:
+        _, hashes = self._live.pop(context, (0, []))
+        self._pool.let_go(hashes)
+        self._num_hashes -= len(hashes)
+
+    def expire(self) -> None:
+        """Also bounds the memory. Keys can share blocks, so together they may name more than the pool has."""
+        while self._live:
+            context, (expiry, _) = next(iter(self._live.items()))
+            fits = len(self._live) <= _MOST_KEYS and self._num_hashes <= 16 * self._pool.num_blocks
+            if fits and expiry > time.monotonic():
+                return
+            self.release(context)

@@ -1,0 +1,62 @@
+"""Gathers what a replica tells the router. Only the engine's thread may look at the engine."""
+
+import os
+from dataclasses import replace
+
+from headrace.engine.engine import Engine
+from headrace.protocol.blocks import BLOCK_SIZE
+from headrace.protocol.cluster import ReplicaStatus, Report
+
+
+class Reporter:
+    """Call each method with the publisher's lock held."""
+
+    def __init__(self, engine: Engine, replica_id: str, node: str) -> None:
+        self._engine, backend = engine, engine.runner.backend
+        self._status = ReplicaStatus(
+            id=replica_id,
+            node=node,
+            pid=os.getpid(),
+            backend=backend.name,
+            variant=backend.variant,
+            dtype=backend.dtype,
+            threads=engine.config.threads,
+            kv_cache_tokens=engine.pool.num_blocks * BLOCK_SIZE,
+        )
+        self._load: dict[str, int] = {}
+        self._changes: dict[bytes, bool] = {}
+        self._contexts: list[str] | None = None
+        self._number = -1
+
+    def note(self) -> None:
+        """From the engine's thread."""
+        engine = self._engine
+        self._changes |= engine.pool.take_changes()
+        self._load = {
+            "running": len(engine.scheduler.running),
+            "queued": len(engine.scheduler.waiting),
+            "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
+            "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,
+            "kv_kept_tokens": engine.pool.num_kept * BLOCK_SIZE,
+            "contexts": len(engine.contexts),
+            "prompt_tokens_per_s": round(engine.pacer.tokens_per_s),
+            "draft_tokens": engine.speculator.num_drafted,
+        }
+
+    def note_all(self) -> None:
+        """From the engine's thread. Makes the next report whole."""
+        self.note()
+        self._changes = dict.fromkeys(self._engine.pool.hashes(), True)
+        self._contexts = self._engine.contexts.keys()
+
+    def take(self, **load: int) -> Report:
+        changes, contexts = self._changes, self._contexts
+        self._changes, self._contexts, self._number = {}, None, self._number + 1
+        return Report(
+            replace(self._status, **self._load, **load),  # type: ignore[arg-type]
+            self._engine.runner.info,
+            stored=[block_hash.hex() for block_hash, stored in changes.items() if stored],
+            evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],
+            number=self._number,
+            contexts=contexts,
+        )
