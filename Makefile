@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test lint bench setup redis
+.PHONY: run test lint bench chaos setup redis
 
 # Flags go in ARGS: make run ARGS="--replicas 2"
 run: setup
@@ -20,6 +20,9 @@ lint: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 setup: $(INSTALLED) redis
 

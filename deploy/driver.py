@@ -16,19 +16,12 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from headrace.deploy.environment import QUIET_RAY
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import keep_redis_running, redis_socket
 from headrace.deploy.resources import check_free
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
-
-# With its defaults, an idle Ray takes a fifth of a core from the replicas.
-_QUIET_RAY = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-}
 
 
 def main() -> None:
@@ -71,7 +64,7 @@ def _deploy(
 
     tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
     if not settings.address:
-        os.environ.update(_QUIET_RAY | os.environ)
+        os.environ.update(QUIET_RAY | os.environ)
         # Ray's processes inherit this. When one wakes, it then waits for a pause in the kernels' work:
         # preempting one of their threads would stall them all.
         with suppress(AttributeError, OSError):  # only Linux has it

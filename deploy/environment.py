@@ -4,6 +4,14 @@ import os
 import site
 from pathlib import Path
 
+# With its defaults, an idle Ray takes a fifth of a core from the replicas.
+QUIET_RAY = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+
 
 def private_ray_environment(folder: Path) -> dict[str, str]:
     """For a child process, never for the caller's own. Writes a home for it into `folder`."""

@@ -1,0 +1,103 @@
+"""Runs streams under faults, on real processes, and compares each with its undisturbed run."""
+
+import argparse
+import asyncio
+import random
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from itertools import count, takewhile
+from pathlib import Path
+
+from benchmarks import options
+from benchmarks.chaos.callers import Seen, call
+from benchmarks.chaos.faults import FAULTS
+from benchmarks.chaos.requests import make_requests
+from benchmarks.chaos.site import Json, Site, run_site
+from benchmarks.chaos.verdict import Episode, complaint, summarize
+from benchmarks.toy_model import save_toy_model
+
+CALLERS = 12
+PACE = {"min_token_interval_ms": 50}  # so that streams are under way when a fault comes
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=0)
+    add("--streams", type=options.positive(int), default=1000, help="distinct ones; they repeat as needed")
+    add("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    add("--rounds", type=options.positive(int), default=3, help="each has every fault once")
+    add("--replica-timeout-s", type=options.positive(float), default=10)
+    add("--model", help="a SmolVLM; by default a random one of two layers")
+    return parser.parse_args()
+
+
+async def call_all(site: Site, requests: list[Json], numbers: Iterable[int], **fields: float) -> list[Seen]:
+    streams, numbers = [], (each % len(requests) for each in numbers)
+
+    async def caller() -> None:
+        for number in numbers:
+            request = requests[number] | fields | {"idempotency_key": secrets.token_hex(8)}
+            streams.extend(await call(site.client, number, request))
+
+    await asyncio.gather(*(caller() for _ in range(CALLERS)))
+    return streams
+
+
+async def disturb(site: Site, args: argparse.Namespace) -> list[Episode]:
+    rng, episodes = random.Random(args.seed), []
+    for _ in range(args.rounds):
+        for fault in rng.sample(args.faults, len(args.faults)):
+            await asyncio.sleep(rng.uniform(1, 2))
+            began = time.monotonic()
+            await FAULTS[fault](site, rng)
+            await site.state()
+            await asyncio.sleep(1)
+            episodes.append(Episode(fault, began, time.monotonic()))
+            print(f"{fault}: whole again after {time.monotonic() - began - 1:.1f} s", file=sys.stderr)
+    return episodes
+
+
+def is_idle(state: Json) -> bool:
+    return not state["router"]["open"] and not any(each["kv_used_tokens"] for each in state["replicas"])
+
+
+async def run(args: argparse.Namespace, folder: Path) -> int:
+    (folder / "model").mkdir()
+    model = args.model or str(save_toy_model(folder / "model"))
+    requests = make_requests(args.streams, args.seed)
+    async with run_site(
+        folder, model=model, replica_timeout_s=args.replica_timeout_s, max_num_seqs=12
+    ) as site:
+        undisturbed = await call_all(site, requests, range(len(requests)))
+        faults = asyncio.create_task(disturb(site, args))
+        numbers = takewhile(lambda number: number < len(requests) or not faults.done(), count())
+        episodes, streams = await asyncio.gather(faults, call_all(site, requests, numbers, **PACE))
+        await site.state(is_idle)
+        lasting = [key async for key in site.redis.scan_iter() if await site.redis.ttl(key) == -1]
+
+    expected = {(each.request, each.index): each for each in undisturbed}
+    complaints = [f"Redis key {key} never expires" for key in lasting]
+    complaints += [
+        f"Undisturbed request {each.request}: {each.failure}" for each in undisturbed if each.failure
+    ]
+    for seen in streams:
+        if text := complaint(seen, expected[seen.request, seen.index], episodes):
+            during = ", ".join(each.fault for each in episodes if each.touches(seen))
+            complaints.append(f"Request {seen.request}, stream {seen.result.id}, under {during}: {text}")
+    print(summarize(streams, episodes), *complaints, sep="\n")
+    print(f"\n{len(streams):,} streams under {len(episodes)} faults: {len(complaints)} broken promises")
+    return int(bool(complaints))
+
+
+def main() -> int:
+    args = parse_args()
+    with tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp") as folder:  # short, for Ray's sockets
+        return asyncio.run(run(args, Path(folder)))
+
+
+if __name__ == "__main__":
+    options.run_main(main)

@@ -1,0 +1,136 @@
+"""Each fault returns when the cluster is whole again."""
+
+import asyncio
+import os
+import random
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import psutil
+from redis import RedisError
+
+from benchmarks.chaos.site import Json, Site
+from benchmarks.timing import BenchmarkError
+
+Fault = Callable[[Site, random.Random], Awaitable[None]]
+MAY_FAIL_STREAMS = ("empty_redis", "fill_redis")
+
+
+def _ids(state: Json) -> set[str]:
+    return {each["id"] for each in state["replicas"]}
+
+
+def _is_alive(replica: Json) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(replica["pid"]).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+async def _replaced(site: Site, gone: set[str]) -> None:
+    await site.state(lambda state: len(_ids(state) - gone) == 2)
+
+
+async def _restart(site: Site, name: str) -> None:
+    pid = (await site.state())[name]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    await site.state(lambda state: state[name]["pid"] != pid)
+
+
+async def kill_replica(site: Site, rng: random.Random) -> None:
+    replica = rng.choice((await site.state())["replicas"])
+    os.kill(replica["pid"], signal.SIGKILL)
+    await _replaced(site, {replica["id"]})
+
+
+async def kill_node(site: Site, rng: random.Random) -> None:
+    state = await site.state()
+    await site.order(["kill_node"])
+    await site.order(["add_node"])
+    await _replaced(site, {each["id"] for each in state["replicas"] if not _is_alive(each)})
+
+
+async def hang_replica(site: Site, rng: random.Random) -> None:
+    pid = rng.choice((await site.state())["replicas"])["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    await asyncio.sleep(site.settings["replica_timeout_s"] + 3)
+    os.kill(pid, signal.SIGCONT)
+
+
+async def kill_router(site: Site, rng: random.Random) -> None:
+    await _restart(site, "router")
+
+
+async def kill_gateway(site: Site, rng: random.Random) -> None:
+    await _restart(site, "gateway")
+
+
+async def cut_callers(site: Site, rng: random.Random) -> None:
+    for _ in range(5):
+        site.relay.cut()
+        await asyncio.sleep(rng.uniform(0, 0.5))
+
+
+async def cut_redis(site: Site, rng: random.Random) -> None:
+    for kind in rng.choices(["normal", "pubsub"], k=8):
+        await site.redis.client_kill_filter(_type=kind)
+        await asyncio.sleep(rng.uniform(0, 0.3))
+
+
+async def restart_redis(site: Site, rng: random.Random, empty: bool = False) -> None:
+    pid = (await site.redis.info())["process_id"]
+    if empty:
+        await site.redis.flushall()
+    os.kill(pid, signal.SIGKILL)
+    async with asyncio.timeout(60):
+        while True:
+            with suppress(RedisError):
+                if (await site.redis.info())["process_id"] != pid and await site.redis.ping():
+                    return
+            await asyncio.sleep(0.1)
+
+
+async def empty_redis(site: Site, rng: random.Random) -> None:
+    await restart_redis(site, rng, empty=True)
+
+
+async def fill_redis(site: Site, rng: random.Random) -> None:
+    await site.redis.config_set("maxmemory", 1)
+    await asyncio.sleep(3)
+    await site.redis.config_set("maxmemory", 0)
+
+
+async def scale_down(site: Site, rng: random.Random) -> None:
+    before = (await site.state())["replicas"]
+    await site.order(["scale", 1])
+    await site.state(lambda state: len(state["replicas"]) == 1 and not all(map(_is_alive, before)))
+    await site.order(["scale", 2])
+
+
+async def redeploy(site: Site, rng: random.Random) -> None:
+    before = await site.state()
+    await site.order(["redeploy"])
+    await _replaced(site, _ids(before))
+
+
+async def poison(site: Site, rng: random.Random) -> None:
+    """Kills whichever replica a stream is placed on, as a request that crashes the engine would."""
+    killed: set[str] = set()
+    async with site.client.stream("Hi", ignore_eos=True, max_tokens=9, min_token_interval_ms=9000) as stream:
+        async for event in stream.events():
+            if event["type"] == "placed":
+                killed.add(name := event["replica"])
+                state = await site.state(lambda state, name=name: name in _ids(state))
+                os.kill(next(each["pid"] for each in state["replicas"] if each["id"] == name), signal.SIGKILL)
+    if event.get("code") != "replica_failed":
+        raise BenchmarkError(f"the request that kills replicas ended with {event}")
+    await _replaced(site, killed)
+
+
+FAULTS: dict[str, Fault] = {
+    each.__name__: each
+    for each in (
+        *(kill_replica, kill_node, hang_replica, kill_router, kill_gateway, cut_callers),
+        *(cut_redis, restart_redis, empty_redis, fill_redis, scale_down, redeploy, poison),
+    )
+}

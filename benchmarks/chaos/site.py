@@ -1,0 +1,113 @@
+"""The cluster under test, and the ways to reach it."""
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from redis.asyncio import Redis
+
+from benchmarks.timing import BenchmarkError
+from headrace import AsyncClient, UnavailableError
+from headrace.deploy.environment import QUIET_RAY, private_ray_environment
+from headrace.deploy.processes import end_session
+from headrace.deploy.redis_server import redis_socket
+
+Json = dict[str, Any]
+_PATIENCE_S = 180
+
+
+@dataclass
+class Relay:
+    """Forwards TCP connections to a port on loopback, and can cut them."""
+
+    port: int
+    _writers: set[asyncio.StreamWriter] = field(default_factory=set)
+
+    async def forward(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, asyncio.CancelledError):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.port)
+            await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
+
+    def cut(self) -> None:
+        for writer in self._writers:
+            writer.transport.abort()
+
+    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._writers.add(writer)
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+        self._writers.discard(writer)
+
+
+@dataclass
+class Site:
+    client: AsyncClient  # through the relay
+    relay: Relay
+    redis: Redis
+    settings: Json
+    _operator: subprocess.Popen[bytes]
+    _answers: IO[str]
+    _log: Path
+
+    async def order(self, order: Any) -> None:
+        assert self._operator.stdin
+        self._operator.stdin.write(json.dumps(order).encode() + b"\n")
+        if not await asyncio.to_thread(self._answers.readline):
+            raise BenchmarkError(f"the operator failed:\n{self._log.read_text()[-3000:]}")
+
+    async def state(self, holds: Callable[[Json], Any] = lambda state: len(state["replicas"]) == 2) -> Json:
+        """`GET /v1/cluster`, once the condition holds."""
+        state, deadline = None, time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            with suppress(UnavailableError):
+                if holds(state := await self.client.cluster()):
+                    return state
+            await asyncio.sleep(0.1)
+        raise BenchmarkError(f"the cluster did not recover within {_PATIENCE_S} s: {state}")
+
+
+@asynccontextmanager
+async def run_site(folder: Path, **settings: Any) -> AsyncIterator[Site]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        relay = Relay(probe.getsockname()[1])
+    settings |= {"port": relay.port, "replicas": 2, "redis_url": f"unix://{redis_socket(folder)}"}
+    environment = QUIET_RAY | private_ray_environment(folder) | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[2])
+
+    async with AsyncExitStack() as stack:
+        reading, writing = os.pipe()
+        answers = stack.enter_context(open(reading))  # noqa: SIM115
+        with open(writing, "w"), (log := folder / "operator.log").open("w") as output:
+            operator = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.chaos.operator", str(writing)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                bufsize=0,
+                cwd=folder,
+                env=environment,
+                pass_fds=[writing],
+                start_new_session=True,
+            )
+        stack.enter_context(operator)
+        stack.callback(end_session, operator.pid)
+        server = await asyncio.start_server(relay.forward, "127.0.0.1", 0)
+        stack.callback(server.close)
+        address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        client = await stack.enter_async_context(AsyncClient(address))
+        redis = await stack.enter_async_context(Redis(unix_socket_path=str(redis_socket(folder)), protocol=2))
+        site = Site(client, relay, redis, settings, operator, answers, log)
+        await site.order(settings)
+        await site.state()
+        yield site

@@ -1,0 +1,49 @@
+"""Drives the router's policy, and other routers' rules, over a trace in Mooncake's format."""
+
+import argparse
+import math
+from pathlib import Path
+
+from benchmarks import options, report
+from benchmarks.routing.rules import RULES
+from benchmarks.routing.simulator import Outcome, Setting, simulate, simulate_pool
+from benchmarks.routing.trace import TRACE_BLOCK, multiply, read_trace
+from benchmarks.timing import percentile
+
+HEADER = ["Hit", "÷ pooled", "First token p50 / p90, s", "Busiest ÷ mean", "Decision p50 / p99, µs"]
+
+
+def cells(outcome: Outcome, pooled: Outcome) -> list[str]:
+    decisions = outcome.decision_s
+    return [
+        f"{outcome.hit_rate:.1%}",
+        f"{outcome.hit_rate / pooled.hit_rate:.1%}" if pooled.hit_rate else "",
+        f"{outcome.first_token(50):.2f} / {outcome.first_token(90):.2f}",
+        f"{outcome.busiest:.2f}",
+        " / ".join(f"{1e6 * percentile(decisions, each):.0f}" for each in (50, 99) if decisions),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.routing.simulate", description=__doc__)
+    add = parser.add_argument
+    add("trace", type=Path)
+    add("--replicas", type=options.positive(int), default=8, help="each 8 get a copy of the trace")
+    add("--minutes", type=options.positive(float), default=math.inf, help="of the trace, from its start")
+    add("--block-size", type=int, choices=(16, TRACE_BLOCK), default=TRACE_BLOCK, help="Headrace's is 16")
+    add("--rules", nargs="+", choices=RULES, default=list(RULES))
+    args = parser.parse_args()
+
+    trace = read_trace(args.trace)
+    trace = [each for each in trace if each.time - trace[0].time < 60 * args.minutes]
+    arrivals = multiply(trace, max(args.replicas // 8, 1))
+    setting = Setting(args.replicas, block_size=args.block_size)
+    pooled = simulate_pool(arrivals, setting)
+    rows = [[name, *cells(simulate(arrivals, RULES[name], setting), pooled)] for name in args.rules]
+    title = f"{len(arrivals):,} requests on {args.replicas} replicas"
+    print(report.table([title, *HEADER], [*rows, ["pooled", *cells(pooled, pooled)]]))
+    return 0
+
+
+if __name__ == "__main__":
+    options.run_main(main)

@@ -1,0 +1,19 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.timeout(800)
+def test_streams_survive_each_fault():
+    arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4"]
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.chaos", *arguments],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = {line.split()[1]: line.split("|") for line in done.stdout.splitlines() if line.startswith("| ")}
+    assert all(int(rows[fault][4]) for fault in ("kill_replica", "hang_replica", "redeploy")), done.stdout
