@@ -15,6 +15,7 @@ from typing import IO
 
 from pydantic import SecretStr
 
+from headrace.api.listener import bind
 from headrace.client import Client
 from headrace.deploy import preflight
 from headrace.deploy.environment import private_ray_environment
@@ -37,8 +38,10 @@ class Cluster:
 @contextmanager
 def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda step: None) -> Iterator[Cluster]:
     """Raises StartupError, in one line, if it cannot start. Leaves no process behind either way."""
-    settings = _prepare(settings, progress)
     with ExitStack() as stack:
+        # Or one of Ray's many sockets might get the port before the gateway does, or while it restarts.
+        port = stack.enter_context(bind(settings, listen=False)).getsockname()[1]
+        settings = _prepare(settings.model_copy(update={"port": port}), progress)
         # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
         folder = Path(tempfile.mkdtemp(prefix="headrace-", dir="/tmp"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -68,11 +71,10 @@ def last_words(folder: Path) -> str:
 
 
 def _prepare(settings: Settings, progress: Callable[[str], None]) -> Settings:
-    port = preflight.check_listener(settings)
     preflight.check_redis(settings)
     if settings.address:
         preflight.check_ray(settings.address)
-    return locate_models(settings, progress).model_copy(update={"port": port})
+    return locate_models(settings, progress)
 
 
 @contextmanager

@@ -5,16 +5,9 @@ from urllib.parse import urlsplit
 
 import redis
 
-from headrace.api.listener import bind
 from headrace.deploy.redis_server import find_redis
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
-
-
-def check_listener(settings: Settings) -> int:
-    """Returns the port, which differs from the setting where that is 0."""
-    with bind(settings) as listener:
-        return int(listener.getsockname()[1])
 
 
 def check_redis(settings: Settings) -> None:

@@ -46,7 +46,10 @@ class Operator:
     def redeploy(self) -> None:
         """Replaces every actor."""
         application = build(self._settings, listen=True)
-        serve.run(application, name="chaos", route_prefix=None, external_scaler_enabled=True)
+        try:
+            serve.run(application, name="chaos", route_prefix=None, external_scaler_enabled=True)
+        except RuntimeError as error:  # it may only name the deployment
+            raise RuntimeError(serve.status()) from error
 
     def scale(self, count: int) -> None:
         """As Serve's scaling route does, which would need the dashboard."""

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import time
@@ -18,9 +17,11 @@ from redis.asyncio import Redis
 
 from benchmarks.timing import BenchmarkError
 from headrace import AsyncClient, UnavailableError
+from headrace.api.listener import bind
 from headrace.deploy.environment import QUIET_RAY, private_ray_environment
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import redis_socket
+from headrace.settings import Settings
 
 Json = dict[str, Any]
 _PATIENCE_S = 180
@@ -79,13 +80,14 @@ class Site:
 
 @asynccontextmanager
 async def run_site(folder: Path, **settings: Any) -> AsyncIterator[Site]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        relay = Relay(probe.getsockname()[1])
+    reserved = bind(Settings(port=0), listen=False)
+    relay = Relay(reserved.getsockname()[1])
     settings |= {"port": relay.port, "replicas": 2, "redis_url": f"unix://{redis_socket(folder)}"}
     environment = QUIET_RAY | private_ray_environment(folder) | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[2])
 
     async with AsyncExitStack() as stack:
+        stack.enter_context(reserved)
         reading, writing = os.pipe()
         answers = stack.enter_context(open(reading))  # noqa: SIM115
         with open(writing, "w"), (log := folder / "operator.log").open("w") as output:

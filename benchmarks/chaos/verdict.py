@@ -1,5 +1,7 @@
 """Judges what the callers saw."""
 
+from bisect import bisect
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from benchmarks.chaos.callers import Seen
 from benchmarks.chaos.faults import MAY_FAIL_STREAMS
 
 _ERROR_WITHIN_S = 15
+_COUNTS = ("Times", "Streams", "Moves", "Errors", "Refused at first")
 
 
 class Episode(NamedTuple):
@@ -36,24 +39,22 @@ def complaint(seen: Seen, expected: Seen, episodes: list[Episode]) -> str:
 
 
 def summarize(streams: list[Seen], episodes: list[Episode]) -> str:
-    rows = []
-    for fault in dict.fromkeys(each.fault for each in episodes):
-        own = [each for each in episodes if each.fault == fault]
-        touched = [seen for seen in streams if any(each.touches(seen) for each in own)]
-        pauses = [
-            later - earlier
-            for seen in touched
-            for earlier, later in pairwise(seen.token_times)
-            if any(earlier <= each.ended and later >= each.began for each in own)
-        ]
-        moves = [
-            at
-            for seen in touched
-            for at in seen.placed_times[1:]
-            if any(each.began <= at <= each.ended for each in own)
-        ]
-        counts = [len(own), len(touched), len(moves)]
-        counts += [sum(bool(each.failure) for each in touched), sum(bool(each.refusals) for each in touched)]
-        rows.append([fault, *map(str, counts), f"{max(pauses, default=0):.1f}"])
-    header = ["Fault", "Times", "Streams", "Moves", "Errors", "Refused at first", "Longest pause, s"]
-    return report.table(header, sorted(rows))
+    """What happens counts against the last fault before it."""
+    starts = [each.began for each in episodes]
+    counts: dict[str, Counter[str]] = {each.fault: Counter() for each in episodes}
+    pauses = dict.fromkeys(counts, 0.0)
+
+    def fault_at(time: float) -> str:
+        return episodes[max(bisect(starts, time) - 1, 0)].fault
+
+    for episode in episodes:
+        counts[episode.fault].update(Times=1, Streams=sum(map(episode.touches, streams)))
+    for seen in streams:
+        counts[fault_at(seen.ended)]["Errors"] += bool(seen.failure)
+        counts[fault_at(seen.began)]["Refused at first"] += bool(seen.refusals)
+        for time in seen.placed_times[1:]:
+            counts[fault_at(time)]["Moves"] += 1
+        for earlier, later in pairwise(seen.token_times):
+            pauses[fault_at(later)] = max(pauses[fault_at(later)], later - earlier)
+    rows = ([name, *(str(counts[name][each]) for each in _COUNTS), f"{pauses[name]:.1f}"] for name in counts)
+    return report.table(["Fault", *_COUNTS, "Longest pause, s"], sorted(rows))

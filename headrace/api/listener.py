@@ -8,7 +8,8 @@ from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: Settings, listen: bool = True) -> socket.socket:
+    """A socket that does not listen reserves the port: Linux gives it to nobody who asks for just any."""
     host, port = settings.host, settings.port
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -18,9 +19,14 @@ def bind(settings: Settings) -> socket.socket:
         ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.allow_unauthenticated
     ):
         raise StartupError(f"Listening on {host} needs --api-key, or else --allow-unauthenticated.")
+    listener = socket.socket(family)
     try:
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        if listen:
+            listener.listen(2048)
     except OSError as error:
+        listener.close()
         cause = os.strerror(error.errno or 0)
         raise StartupError(
             f"Cannot listen on {host} port {port}: {cause}. Change --host or --port."
