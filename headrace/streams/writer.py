@@ -31,5 +31,6 @@ class Writer:
         """Returns what the router has asked of this replica since."""
         with self._redis.pipeline(transaction=False) as both:
             both.publish(self._keyspace.reports_channel(cluster_id), report.to_json())
-            _, orders = both.lpop(self._keyspace.orders(report.status.id), 256).execute()
+            both.lpop(self._keyspace.orders(report.status.id), 256)
+            _, orders = both.execute()
         return [Order(*json.loads(order)) for order in orders or ()]
