@@ -73,7 +73,7 @@ class Settings(BaseSettings):
     backend: Literal["auto", "cpu", "reference", "transformers"] = "auto"
     """cpu is the C++ kernels; reference is plain torch, on any GPU; transformers is the adapter."""
     dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
-    """The number format. The cpu back end runs bfloat16 and int16; auto takes the faster on this CPU."""
+    """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
     quantize: Literal["int8"] | None = None
     """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
     cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
