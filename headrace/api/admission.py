@@ -83,10 +83,12 @@ class Admission:
         sampling = _pick(SamplingParams, values | {"logprobs": request.num_logprobs()})
         stop = [values["stop"]] if isinstance(values.get("stop"), str) else values.get("stop", [])
         tools = [tool.name for tool in request.offered_tools()]
+        is_bound = request.constraints() or request.forces_a_call
 
         specs: list[StreamSpec] = []
         for prompt in self.prompts.encode(request, images, model):
-            grammar = self._grammar(request, prompt.thinking)
+            if not specs:
+                grammar = self._grammar(request, prompt.thinking)
             common = StreamSpec(
                 id="",
                 index=0,
@@ -97,7 +99,7 @@ class Admission:
                 options=_pick(StreamOptions, values),
                 eos_token_ids=[] if values.get("ignore_eos") and not grammar else self.text.end_token_ids,
                 stop_token_ids=values.get("stop_token_ids", []),
-                stop=list(dict.fromkeys(filter(None, stop + ([] if grammar else prompt.stop)))),
+                stop=list(dict.fromkeys(filter(None, stop + ([] if is_bound else prompt.stop)))),
                 context_key=request.context_key or request.prompt_cache_key or "",
                 cache_salt=request.cache_salt or "",
                 priority=request.priority or 0,

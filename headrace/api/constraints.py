@@ -1,14 +1,16 @@
 """Turns a request's schema, grammar or tools into one grammar in llguidance's JSON."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
 
 from headrace.protocol.errors import InvalidRequestError
 from headrace.protocol.requests import Request
 from headrace.protocol.tools import Function
+from headrace.text import tool_calls
+from headrace.text.gbnf import to_lark
 from headrace.text.replies import END_THINK, THINK
 from headrace.text.tokenizer import Tokenizer
 
@@ -62,7 +64,7 @@ def _part(field: str, kind: str, value: Any) -> Json:
                 return dict(json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0])
             case "choice":
                 return {"lark_grammar": "start: " + " | ".join(map(_literal, value))}
-        return {"lark_grammar": any_to_lark(value.removeprefix("\ufeff").replace("\r\n", "\n"))}
+        return {"lark_grammar": to_lark(value)}
     except Exception as error:  # the GBNF reader raises no narrower kind
         raise InvalidRequestError(f"`{field}` cannot be read: {str(error)[:300]}", field) from None
 
@@ -127,8 +129,11 @@ def _call_rules(tools: list[Function], tokenizer: Tokenizer, style: str, more: i
 
 def _text_or_calls(marker: str) -> list[str]:
     """Any text, but whatever calls it makes are valid."""
+    markers = "|".join(map(re.escape, tool_calls.MARKERS))
+    bare = r'\{\s*"(name|type)"' if marker else r"\{"
+    text = rf"TEXT: {_ANY_TEXT} & ~/(?s:.*({markers}).*)/ & ~/(?s:\s*{bare}.*)/"  # in any of the formats
     if not marker:
-        return [r"free: calls | /[^{](.|\n)*/"]
+        return ["free: calls | TEXT", text]
     if marker.startswith("<"):
-        return [f"free: {_ANY_TEXT} ({marker} calls)?"]
-    return ["free: TEXT | head calls", f"head[lazy]: TEXT {marker}", f"TEXT: {_ANY_TEXT}"]
+        return [f"free: TEXT ({marker} calls)?", text]
+    return ["free: TEXT | head calls", f"head[lazy]: TEXT {marker}", text]

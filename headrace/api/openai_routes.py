@@ -1,5 +1,6 @@
 """The OpenAI routes. Their streams last only as long as the connection."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -63,7 +64,9 @@ async def _answer(gateway: Gateway, request: OpenAIRequest, size: int, reply: Re
             return
         async for event in events:
             _record(results, event)
-        await reply.json(shapes.whole(results), _headers(results))
+        is_slow = request.num_logprobs() is not None
+        whole = await asyncio.to_thread(shapes.whole, results) if is_slow else shapes.whole(results)
+        await reply.json(whole, _headers(results))
 
 
 async def _stream(

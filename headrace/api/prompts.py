@@ -2,14 +2,14 @@
 
 import base64
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from hashlib import blake2b
 
-from headrace.models.images import open_image
+from headrace.models.images import Tiling, open_image
 from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import InvalidRequestError
-from headrace.protocol.messages import Message, with_images
+from headrace.protocol.messages import ImageUrl, Message, with_images
 from headrace.protocol.requests import Request
 from headrace.protocol.spec import PromptImage
 from headrace.text.loading import ModelText
@@ -34,7 +34,8 @@ class Prompts:
 
     def encode(self, request: Request, files: list[bytes], model: ModelInfo) -> Iterator[Prompt]:
         """`files` are the request's images."""
-        source = request.source()
+        source, tiling = request.source(), self._tiling
+        images = [_describe(tiling, *each) for each in zip(files, request.image_urls(), strict=True) if tiling]
         if isinstance(source[0], Message):
             messages = with_images(source, request.images or [])
             self.check_characters(sum(message.num_characters for message in messages), "messages", model)
@@ -46,14 +47,14 @@ class Prompts:
                 else None,
                 variables=request.chat_template_kwargs,
             )
-            prompt = self._with_images(ids, request, files)
+            prompt = self._with_images(ids, images)
             prompt.thinking, prompt.stop = self._thinking(ids), [self._template.end_text]
             self.check(prompt.ids, "messages", model)
             yield prompt
             return
         for each in source:
             assert not isinstance(each, Message)
-            prompt = self._with_images(self.raw(each, "prompt", model), request, files)
+            prompt = self._with_images(self.raw(each, "prompt", model), images)
             self.check(prompt.ids, "prompt", model)
             yield prompt
 
@@ -94,31 +95,34 @@ class Prompts:
         marks = [each for each in ids[-_TAIL_TOKENS:] if each in self._think_ids]
         return "optional" if not marks else "open" if marks[-1] == self._think_ids[0] else "never"
 
-    def _with_images(self, ids: list[int], request: Request, files: list[bytes]) -> Prompt:
+    def _with_images(self, ids: list[int], images: list[PromptImage]) -> Prompt:
         """Each <image> in the prompt grows into its image's placeholder."""
-        if not files:
+        if not images:
             return Prompt(ids)
         assert self._tiling
         marker = self._tiling.image_token_id
         if marker not in ids:
             first = int(ids[:1] == [self._tokenizer.bos_id])
-            ids = [*ids[:first], *[marker] * len(files), *ids[first:]]
-        if ids.count(marker) != len(files):
-            message = f"The prompt has {ids.count(marker)} <image> tokens for {len(files)} images."
+            ids = [*ids[:first], *[marker] * len(images), *ids[first:]]
+        if ids.count(marker) != len(images):
+            message = f"The prompt has {ids.count(marker)} <image> tokens for {len(images)} images."
             raise InvalidRequestError(message, "images")
-        prompt, images = Prompt([]), zip(files, request.image_urls(), strict=True)
+        prompt = Prompt([])
         for token_id in ids:
             if token_id != marker:
                 prompt.ids.append(token_id)
                 continue
-            file, url = next(images)
-            grid, start = self._tiling.grid(open_image(file), url.detail == "low"), len(prompt.ids)
-            prompt.ids += self._tokenizer.encode(self._tiling.placeholder(*grid), add_special_tokens=False)
-            digest = blake2b(bytes(grid) + file, digest_size=16).hexdigest()
-            prompt.images.append(
-                PromptImage(base64.b64encode(file).decode(), digest, *grid, start, len(prompt.ids))
-            )
+            image, start = images[len(prompt.images)], len(prompt.ids)
+            placeholder = self._tiling.placeholder(image.rows, image.columns)
+            prompt.ids += self._tokenizer.encode(placeholder, add_special_tokens=False)
+            prompt.images.append(replace(image, start=start, end=len(prompt.ids)))
         return prompt
+
+
+def _describe(tiling: Tiling, file: bytes, url: ImageUrl) -> PromptImage:
+    grid = tiling.grid(open_image(file), url.detail == "low")
+    digest = blake2b(bytes(grid) + file, digest_size=16).hexdigest()
+    return PromptImage(base64.b64encode(file).decode(), digest, *grid, start=0, end=0)
 
 
 def check_ids(ids: Iterable[int], param: str, vocab_size: int) -> None:

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.protocol.errors import HeadraceError, InvalidRequestError, TooLargeError
+from headrace.protocol.events import to_json
 from headrace.protocol.fields import MAX_KEY_LENGTH, Body, explain
 from headrace.protocol.queries import EmbeddingRequest
 from headrace.protocol.requests import Request
@@ -72,8 +73,8 @@ class Reply:
         self._send = send
         self.is_streaming = False
 
-    async def json(self, content: Any, headers: Mapping[str, str]) -> None:
-        response = JSONResponse(content, headers=headers)
+    async def json(self, content: dict[str, Any], headers: Mapping[str, str]) -> None:
+        response = Response(await _encoded(content), headers=headers, media_type="application/json")
         await self._send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
         await self._send({"type": "http.response.body", "body": response.body})
 
@@ -90,6 +91,19 @@ class Reply:
     async def write(self, text: str, last: bool = False) -> None:
         self.is_streaming = not last
         await self._send({"type": "http.response.body", "body": _on_one_line(text), "more_body": not last})
+
+
+async def _encoded(content: dict[str, Any]) -> str:
+    """A list item by item, so that a large reply stalls no stream."""
+    fields = []
+    for name, value in content.items():
+        items = []
+        for item in value if isinstance(value, list) else [value]:
+            items.append(to_json(item))
+            if len(items) > 1:
+                await asyncio.sleep(0)
+        fields.append(f'"{name}":' + (f"[{','.join(items)}]" if isinstance(value, list) else items[0]))
+    return f"{{{','.join(fields)}}}"
 
 
 def _on_one_line(text: str) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -93,10 +94,10 @@ class Adapter:
 
     def _windows(self) -> Iterator[int]:
         """For the models that state a window only through their masks."""
-        for kind in getattr(self._config, "layer_types", None) or ():
-            yield self._config.sliding_window if kind == "sliding_attention" else 0
-        while True:
-            yield 0
+        window = getattr(self._config, "sliding_window", None) or 0
+        if kinds := getattr(self._config, "layer_types", None):
+            return chain((window if kind == "sliding_attention" else 0 for kind in kinds), repeat(0))
+        return repeat(window if getattr(self._config, "use_sliding_window", True) else 0)
 
     def _check_config(self, max_model_len: int) -> None:
         if odd := set(getattr(self._config, "layer_types", None) or ()) - {

@@ -183,6 +183,13 @@ class StreamRequest(Request):
 class UsageOptions(BaseModel):
     include_usage: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_field_of_the_request(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (misplaced := Options.model_fields.keys() & data.keys()):
+            raise ValueError(f"has `{min(misplaced)}`, which belongs beside it")
+        return data
+
 
 class OpenAIRequest(Request):
     stream: bool | None = None

@@ -28,7 +28,7 @@ class Preparation:
 
             self._encoder = VisionEncoder(folder, self._tiling, engine.config.device)
         self._tile_threads = ThreadPoolExecutor(engine.config.threads, "vision")
-        self._encoded: OrderedDict[str, torch.Tensor] = OrderedDict()  # by digest, least recent first
+        self._encoded: OrderedDict[str, torch.Tensor] = OrderedDict()  # least recent first
         self._encoding = asyncio.Lock()  # so that the streams that share a new image encode it once
         self.num_images_encoded = 0
 
@@ -38,7 +38,7 @@ class Preparation:
             sequence.constraint = await asyncio.to_thread(self._constrain, spec.grammar, sequence)
         if spec.images:
             assert self._tiling
-            parts = [await self._embeddings(image) for image in spec.images]
+            parts = [await self._embeddings(image, spec.cache_salt) for image in spec.images]
             sequence.embeddings = parts[0] if len(parts) == 1 else torch.cat(parts)
             spans = (position for image in spec.images for position in range(image.start, image.end))
             sequence.embedded = [at for at in spans if spec.prompt_ids[at] == self._tiling.image_token_id]
@@ -49,14 +49,15 @@ class Preparation:
         matcher.consume_tokens(sequence.token_ids[sequence.num_prompt_tokens :])
         return Constraint(matcher)
 
-    async def _embeddings(self, image: PromptImage) -> torch.Tensor:
-        if image.digest not in self._encoded:
+    async def _embeddings(self, image: PromptImage, salt: str) -> torch.Tensor:
+        key = image.digest + salt
+        if key not in self._encoded:
             async with self._encoding:
-                if image.digest not in self._encoded:
-                    self._encoded[image.digest] = await self._encode(image)
+                if key not in self._encoded:
+                    self._encoded[key] = await self._encode(image)
                     self.num_images_encoded += 1
-        embeddings = self._encoded[image.digest]
-        self._encoded.move_to_end(image.digest)
+        embeddings = self._encoded[key]
+        self._encoded.move_to_end(key)
         while sum(each.nbytes for each in self._encoded.values()) > _IMAGE_CACHE_BYTES:
             self._encoded.popitem(last=False)
         return embeddings

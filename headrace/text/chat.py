@@ -1,6 +1,7 @@
 """From chat messages to a prompt's token ids."""
 
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class ChatTemplate:
         self._source = find_source(folder, model_id, choice)
         self.jinja = self._source.jinja
         self._tokenizer, self._parts = tokenizer, parts and self._source.is_own
-        self._control = ControlTokens(tokenizer)
+        self._control = ControlTokens(tokenizer, self.jinja)
         self.tool_style = tool_prompts.style_of(self._source.for_tools or self.jinja)
         self.end_token_ids: list[int] = []
         self.end_text = ""  # what ends a turn, where that is not a token
@@ -82,6 +83,8 @@ class ChatTemplate:
         source = (self._source.for_tools if tools else None) or self.jinja
         messages = [tool_prompts.with_parsed_arguments(_with_parts(message)) for message in messages]
         messages, tools = tool_prompts.spell_out(messages, tools, source)
+        if self._parts:  # the template may join them, and two halves would make a control token
+            messages = [message | {"content": _merged(message["content"])} for message in messages]
         messages, tools, variables = self._control.disguise([messages, tools, dict(variables or {})])
         if not self._parts:
             messages = [message | {"content": _joined(message["content"])} for message in messages]
@@ -112,6 +115,13 @@ def _with_parts(message: Json) -> Json:
     content = message.get("content") or ""
     fields = {key: value for key, value in message.items() if value is not None}
     return fields | {"content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
+
+
+def _merged(parts: list[Json]) -> list[Json]:
+    merged: list[Json] = []
+    for is_text, run in groupby(parts, lambda part: part.get("type") == "text"):
+        merged += [{"type": "text", "text": "".join(map(_part_text, run))}] if is_text else run
+    return merged
 
 
 def _joined(parts: list[Json]) -> str:

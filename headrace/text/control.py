@@ -14,12 +14,21 @@ import tokenizers
 
 from headrace.text.tokenizer import Tokenizer, encode_with
 
+# But for those that belong in a message's content, where templates look for them.
+_TAG = re.compile(r"(?!</?(think|tool_call|tool_response)>)[<\[].+[>\]]")
+
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    """The special tokens, and the other added tags that the template writes."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.backend.get_added_tokens_decoder()
-        tokens: list[str] = [added[token_id].content for token_id in tokenizer.special_ids]
+        tokens: list[str] = [
+            token.content
+            for token_id, token in added.items()
+            if token_id in tokenizer.special_ids or (_TAG.fullmatch(token.content) and token.content in template)
+        ]
         tokens.sort(key=len, reverse=True)  # the longest match wins, as in the tokenizer
         self._any_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 

@@ -7,7 +7,6 @@ from headrace.protocol.spec import ReplyFormat
 from headrace.text import tool_calls
 
 THINK, END_THINK = "<think>", "</think>"
-_BARE_CALLS = ('{"name":', '{"type":"function"')  # Llama 3 writes no marker
 
 
 @dataclass(slots=True)
@@ -29,6 +28,7 @@ class ReplyParser:
 
     def __init__(self, form: ReplyFormat) -> None:
         self._form, self._held = form, ""
+        self._bare_calls = ('{"type":"function"', *(f'{{"name":"{name}"' for name in form.tools))  # Llama 3's
         self._read = {"never": self._opening, "optional": self._may_think, "open": self._thinking}[
             form.thinking
         ]
@@ -62,9 +62,9 @@ class ReplyParser:
 
     def _opening(self, piece: Piece, final: bool) -> None:
         start = re.sub(r"\s", "", self._held)
-        if self._form.tools and start.startswith(_BARE_CALLS):
+        if self._form.tools and start.startswith(self._bare_calls):
             self._read = self._calling
-        elif final or not self._form.tools or not any(each.startswith(start) for each in _BARE_CALLS):
+        elif final or not self._form.tools or not any(each.startswith(start) for each in self._bare_calls):
             self._read = self._answering
 
     def _answering(self, piece: Piece, final: bool) -> None:

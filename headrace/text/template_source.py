@@ -31,8 +31,10 @@ def find_source(folder: Path, model_id: str, choice: str | None) -> Source:
     """`choice` is a name, a file, or a template itself."""
     if choice:
         return Source(_named(choice) if choice in NAMED else _users(choice))
-    name = "/".join(Path(model_id).parts[-1:])
-    return _own(folder) or Source(_named(next(key for key in NAMED if re.search(NAMED[key], name, re.I))))
+    own_name = folder.parts[-3].rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+    names = (Path(model_id).name, own_name)
+    found = (key for name in names for key in NAMED if NAMED[key] and re.search(NAMED[key], name, re.I))
+    return _own(folder) or Source(_named(next(found, "chatml")))
 
 
 def _named(name: str) -> str:

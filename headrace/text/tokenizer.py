@@ -16,18 +16,15 @@ _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 class Tokenizer:
     """From a Hub id, a folder or a tokenizer.json. Safe to share between threads.
 
-    `model` is the folder whose configs list the end tokens, if that is not the tokenizer's own.
+    `model` is the folder whose configs list the end tokens, if that is not the tokenizer's own. A lone
+    tokenizer.json gets the names of its special tokens from there too.
     """
 
     def __init__(self, source: str | Path, model: Path | None = None) -> None:
         path = fetch_tokenizer(str(source))
         folder = self.folder = path.parent if path.is_file() else path
         self.backend = _load(path if path.is_file() else folder / "tokenizer.json")
-        config = read_json(folder / "special_tokens_map.json") | {
-            key: value
-            for key, value in read_json(folder / "tokenizer_config.json").items()
-            if value is not None
-        }
+        config = _read_config(folder) or _read_config(model or folder)
         vocabulary: dict[str, int] = self.backend.get_vocab()
         if not vocabulary:
             raise StartupError(f"The tokenizer in {path} has no tokens.")
@@ -139,6 +136,12 @@ def _load(file: Path) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "tokenizer_config.json")
+    stated = {key: value for key, value in config.items() if value is not None}
+    return read_json(folder / "special_tokens_map.json") | stated
 
 
 def _content(token: Any) -> str | None:

@@ -20,8 +20,9 @@ To call one, answer in this form:
 
 
 @lru_cache(maxsize=8)
-def _reads(source: str, name: str) -> bool:
-    return re.search(rf"\b{name}\b", source) is not None
+def _reads_tools(source: str) -> bool:
+    """The variable, not a message's field of that name."""
+    return re.search(r"""(?<![.'"])\btools\b""", source) is not None
 
 
 def style_of(source: str) -> str:
@@ -60,14 +61,20 @@ def spell_out(
     messages: list[Json], tools: list[Json] | None, source: str
 ) -> tuple[list[Json], list[Json] | None]:
     """Puts into the messages' text what the template would drop. Their content is a list of parts."""
-    if not _reads(source, "tool_calls"):
+    if "tool_calls" not in source:
         messages = _without_tool_turns(messages)
-    if not tools or _reads(source, "tools"):
+    elif style_of(source) == "llama":  # its template refuses a message with several calls
+        messages = [each for message in messages for each in _one_call_each(message)]
+    if not tools or _reads_tools(source):
         return messages, tools or None
     # Into the first message, whatever its role: some templates refuse a system message.
     first, part = messages[0], _text(_INSTRUCTIONS.format(tools="\n".join(map(_dumps, tools))))
     content = [*first["content"], part] if first["role"] == "system" else [part, *first["content"]]
     return [first | {"content": content}, *messages[1:]], None
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
 
 
 def _without_tool_turns(messages: list[Json]) -> list[Json]:

@@ -77,6 +77,24 @@ def test_a_full_queue_answers_429_and_a_cancel_makes_room(client, http):
     assert reasons == ["length", "cancelled", "length"]
 
 
+def test_a_disconnect_while_queued_frees_the_place(client, http):
+    eventually(lambda: is_idle(client))
+    replica = psutil.Process(client.cluster()["replicas"][0]["pid"])
+    replica.suspend()
+    try:
+        client.submit("Hi")
+        with pytest.raises(httpx.ReadTimeout):
+            http.post("/v1/completions", json={"prompt": "Hi"}, timeout=0.3)
+        eventually(lambda: client.cluster()["router"]["open"] == 1, timeout=3)
+    finally:
+        replica.resume()
+
+
+def test_a_request_field_among_the_stream_options_is_refused(http):
+    reply = http.post("/v1/completions", json={"prompt": "Hi", "stream_options": {"min_confidence": 0.9}})
+    assert reply.status_code == 400 and "min_confidence" in reply.text
+
+
 def test_it_answers_503_while_its_replica_restarts_and_the_open_stream_goes_on(client, http):
     eventually(lambda: is_idle(client))
     expected = client.generate("The sea", **ENDLESS)

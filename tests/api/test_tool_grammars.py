@@ -93,3 +93,19 @@ def test_a_strict_tool_leaves_text_free_and_calls_valid(tokenizer, style, call):
 
     assert allows("Any <text>.") and allows(call.replace("SIDE", "left"))
     assert not allows(call.replace("SIDE", "up"))
+    bad = '{"name": "move", "arguments": {"to": "up"}}'
+    assert not any(map(allows, [bad, f" {bad}", f"[TOOL_CALLS][{bad}]", f"<tool_call>{bad}</tool_call>"]))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        (r'root ::= "\u00e9a\u0021" [\u0020-\u007E] "\\u0041"', r"éa!~\u0041"),
+        ('root ::= start "start"\nstart ::= [start]', "tstart"),
+        ("\n" * 200_000 + 'root ::= "a"', "a"),
+    ],
+    ids=["escapes", "a rule named start", "blank lines"],
+)
+def test_gbnf_means_what_it_says(tokenizer, grammar, text):
+    matcher = matcher_for(tokenizer, "hermes", tools=None, grammar=grammar)
+    assert matcher.consume_tokens([*map(tokenizer.token_to_id, text), 2])

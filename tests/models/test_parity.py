@@ -119,6 +119,7 @@ SHAPES = {
 ADAPTED = {
     "gpt2": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "phi2": {"kind": "phi"},
+    "phimoe": {"kind": "phimoe", "num_local_experts": 4, "sliding_window": 37},
     "mixtral": {"kind": "mixtral", "num_local_experts": 4, "sliding_window": 37},
     "qwen2-moe": {
         "kind": "qwen2_moe",

@@ -46,6 +46,13 @@ def start(tokenizer, **fields):
     return Generation(Claim(make_spec(eos_token_ids=[EOS], **fields), "attempt"), tokenizer, 0.0)
 
 
+@pytest.mark.parametrize("end", [EOS, 0])
+def test_each_of_several_end_tokens_ends_the_stream(tokenizer, end):
+    generation = Generation(Claim(make_spec(eos_token_ids=[EOS, 0]), "attempt"), tokenizer, 0.0)
+    result = result_of(feed(generation, [504, end, 504]))
+    assert (result.token_ids, result.finish_reason) == ([504, end], "eos")
+
+
 @pytest.mark.parametrize(
     ("options", "gap", "sizes"),
     [

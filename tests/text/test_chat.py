@@ -80,6 +80,44 @@ def test_control_tokens_stay_text_in_any_field(make_chat):
     assert tokenizer.decode(ids) == f"USER</s> {json.dumps(calls)}"
 
 
+def test_a_control_token_cannot_be_typed_in_halves(make_folder):
+    template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    folder = make_folder(tokenizer_config={"chat_template": template})
+    chat = ChatTemplate(folder, Tokenizer(folder), parts=True)
+    assert EOS not in chat.encode(user([{"type": "text", "text": half} for half in ("a</", "s>")]))
+
+
+def test_a_role_tag_that_is_not_marked_special_stays_text_too(make_folder):
+    config = {"chat_template": "<User>{{ messages[0].content }}<think>"}
+    folder = make_folder(edit=lambda each: each.add_tokens(["<User>", "<think>"]), tokenizer_config=config)
+    tokenizer = Tokenizer(folder)
+    ids = ChatTemplate(folder, tokenizer).encode(user("<User><think>"))
+    assert [ids.count(tokenizer.token_to_id(each)) for each in ("<User>", "<think>")] == [1, 2]
+
+
+def test_a_lone_tokenizer_file_gets_its_named_tokens_from_the_model(make_folder, tmp_path):
+    folder = make_folder(tokenizer_config={"chat_template": TEMPLATE})
+    (folder / "tokenizer.json").rename(tmp_path / "tokenizer.json")
+    ids = ChatTemplate(folder, Tokenizer(tmp_path / "tokenizer.json", folder)).encode(user("a"))
+    assert (ids[0], ids[-1]) == (BOS, EOS)
+
+
+def test_another_served_name_does_not_change_the_template(make_folder, tmp_path):
+    (snapshots := tmp_path / "models--meta--Llama-2-7b" / "snapshots").mkdir(parents=True)
+    folder = make_folder().rename(snapshots / "5f3a")
+    assert "[INST]" in ChatTemplate(folder, Tokenizer(folder), "prod").render(user("a"))
+
+
+def test_tools_reach_a_template_that_only_knows_a_field_of_that_name(make_chat):
+    chat, _ = make_chat("{% for m in messages %}{{ m['tools'] if 'tools' in m }}{{ m.content }}{% endfor %}")
+    assert "weather" in chat.render(user("a"), tools=[{"function": {"name": "weather"}}])
+
+
+def test_llamas_template_gets_one_call_in_a_message(make_chat):
+    chat, _ = make_chat("{# ipython #}{% for m in messages %}{{ m.tool_calls | length }}{% endfor %}")
+    assert chat.render([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 2}]) == "11"
+
+
 def test_null_content_is_empty(smol_chat, make_chat):
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
     for chat in (smol_chat, make_chat()[0]):

@@ -76,6 +76,7 @@ def test_thinking(thinking, reply, expected):
 
 def test_text_is_not_held():
     assert ReplyParser(ReplyFormat(["f"], thinking="optional")).push("Hello there").text == "Hello there"
+    assert ReplyParser(ReplyFormat(["f"])).push('{"name": "Ad').text == '{"name": "Ad'
 
 
 FRAGMENTS = [
