@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,12 +23,8 @@ from headrace.api.listener import bind
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
 
-_ROUTER_TIMEOUTS_S = {
-    "submit": 45,
-    "release": 45,
-    "withdraw": 3,
-    "state": 3,
-}  # the first two outlast a restart
+_ROUTER_RESTART_S = 45
+_ROUTER_TIMEOUTS_S = {"submit": _ROUTER_RESTART_S, "release": _ROUTER_RESTART_S, "withdraw": 3, "state": 3}
 _PORT_PATIENCE_S = 20
 _EMBEDDER_TIMEOUT_S = 600
 
@@ -68,7 +65,7 @@ class GatewayActor:
                 raise vectors
             return vectors
 
-        gateway = Gateway(settings, call_router)
+        gateway = self._gateway = Gateway(settings, call_router)
         self._app = create_app(gateway, Embeddings(gateway, None if embedder is None else embed))
         if listen:  # Serve's proxy costs several times what the gateway itself does for each event
             config = uvicorn.Config(
@@ -84,9 +81,15 @@ class GatewayActor:
 
     async def __del__(self) -> None:
         """Serve awaits this in a drain. It frees the port at once, and lets open replies finish."""
-        if self._listener:
-            self._listener.should_exit = True
-            await self._listening
+        if not self._listener:
+            return
+        self._listener.should_exit, heard = True, time.monotonic()
+        # Without a router the cluster is being deleted, and they never will.
+        while not self._listening.done() and time.monotonic() - heard < _ROUTER_RESTART_S:
+            await asyncio.wait([self._listening], timeout=1)
+            with suppress(UnavailableError):
+                if not self._listening.done() and await self._gateway.state():
+                    heard = time.monotonic()
 
 
 async def _bind_when_free(settings: Settings) -> socket.socket:

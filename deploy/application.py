@@ -71,6 +71,7 @@ def build(settings: Settings, listen: bool = False) -> Application:
         GatewayActor,
         name="gateway",
         max_ongoing_requests=_UNLIMITED,
+        graceful_shutdown_timeout_s=600,  # an OpenAI client cannot attach again
         ray_actor_options=light | here,
         **_COMMON,
     ).bind(settings, router, embedder.bind(settings) if settings.embedding_model else None, listen)

@@ -44,14 +44,17 @@ class Dispatcher:
         self.calls: dict[str, Call] = {}
         self.open: set[str] = set()  # queued, running, or being stored
         self._open_bulk: set[str] = set()
+        self._is_due = False
         self._store, self._run, self._max_queued = store, run, max_queued
 
     async def submit(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
         """Submitting the same streams again starts nothing twice."""
-        if specs[0].id in self.open:
+        if not self.open.isdisjoint(spec.id for spec in specs):
             await self._store.create(specs)
             return
         self._check_room(tickets)
+        if not self.roster.serves(specs[0].fingerprint):
+            raise UnavailableError("The model has just changed. Try again.", code="model_changed")
         for ticket in tickets:
             self._admit(ticket)
         are_new = False
@@ -95,6 +98,7 @@ class Dispatcher:
     def acquit(self, call: Call) -> None:
         call.replica.suspicion -= call.entry.ticket.suspicion
         call.entry.ticket, call.entry.failures = replace(call.entry.ticket, suspicion=0), 0
+        self._clear_twins(call.entry)
 
     async def fail(self, stream_id: str, code: str, message: str) -> None:
         self.queue.remove(stream_id)
@@ -106,24 +110,34 @@ class Dispatcher:
             except UnavailableError:
                 await asyncio.sleep(1)
 
+    def dispatch_soon(self) -> None:
+        """Once for all the reports that come meanwhile."""
+        if self.queue and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(0.02, self.dispatch)
+
     def dispatch(self) -> None:
+        self._is_due = False
         if not self.queue:
             return
         free = [each for each in self.roster.views() if each.num_open < each.capacity]
         replicas, now, placed = self.roster.views(), time.monotonic(), []
         takes_bulk = any(each.has_bulk_room for each in free)
+        stuck: set[tuple[str, int]] = set()  # requests whose other streams would fare no better
         for entry in self.queue.in_turn():
             if not free:
                 break
             ticket = entry.ticket
-            if (takes_bulk or not ticket.is_bulk) and (
-                replica := self.policy.choose(ticket, replicas, now - entry.since)
-            ):
+            if (ticket.is_bulk and not takes_bulk) or (ticket.request_id, ticket.suspicion) in stuck:
+                continue
+            if replica := self.policy.choose(ticket, replicas, now - entry.since):
                 self._place(entry, replica)
                 self.queue.served()
                 placed.append(ticket.stream_id)
                 free = [each for each in free if each.num_open < each.capacity]
                 takes_bulk = any(each.has_bulk_room for each in free)
+            else:
+                stuck.add((ticket.request_id, ticket.suspicion))
         for stream_id in placed:
             self.queue.remove(stream_id)
 
@@ -171,6 +185,8 @@ class Dispatcher:
         entry = self._hang_up(call)
         if is_over:
             self._forget(stream_id)
+            if entry.ticket.suspicion:
+                self._clear_twins(entry)
         else:
             self.roster.suspend(replica_id)
             self._retry(entry, has_failed)
@@ -182,13 +198,23 @@ class Dispatcher:
         return call.entry
 
     def _retry(self, entry: Entry, blame: bool) -> None:
+        """Its twins share its fate, or a request with `n` would kill replicas `n` times as often."""
         entry.failures += blame
-        if entry.failures < MAX_ATTEMPTS:
-            entry.ticket = replace(entry.ticket, suspicion=_SUSPICION[entry.failures])
-            self.queue.add(entry, first=True)
-        else:
+        entries = [entry, *self.queue.twins(entry)] if blame else [entry]
+        if entry.failures >= MAX_ATTEMPTS:
             message = f"{MAX_ATTEMPTS} replicas failed while running it."
-            self.tasks.spawn(self.fail(entry.ticket.stream_id, "replica_failed", message))
+            for each in entries:
+                self.queue.remove(each.ticket.stream_id)
+                self.tasks.spawn(self.fail(each.ticket.stream_id, "replica_failed", message))
+            return
+        for each in entries:
+            if each.ticket.suspicion < _SUSPICION[entry.failures]:
+                each.ticket = replace(each.ticket, suspicion=_SUSPICION[entry.failures])
+        self.queue.add(entry, first=True)
+
+    def _clear_twins(self, entry: Entry) -> None:
+        for each in self.queue.twins(entry):
+            each.ticket = replace(each.ticket, suspicion=_SUSPICION[each.failures])
 
     async def _let_go(self, replica_id: str, context: str) -> None:
         with suppress(UnavailableError):  # then it expires

@@ -16,6 +16,7 @@ _FORGET_S = 600.0
 class Member:
     view: ReplicaView
     status: ReplicaStatus
+    model: ModelInfo
     next_report: int = 0
     is_stale: bool = False  # a report was lost, and no whole one has come since
     silent_s: float = 0.0
@@ -34,7 +35,7 @@ class Roster:
     def update(self, report: Report) -> Member:
         status = report.status
         if status.id not in self.members:
-            self.members[status.id] = Member(ReplicaView(status.id, self._capacity), status)
+            self.members[status.id] = Member(ReplicaView(status.id, self._capacity), status, report.model)
         member = self.members[status.id]
         member.status, member.silent_s, view = status, 0.0, member.view
         if time.monotonic() >= member.suspended_until:
@@ -50,7 +51,8 @@ class Roster:
             view.cached.clear()
         view.cached.update(map(bytes.fromhex, report.stored))
         view.cached.difference_update(map(bytes.fromhex, report.evicted))
-        self.model = report.model
+        if self._is_serving(status.id):
+            self.model = report.model
         return member
 
     def suspend(self, replica_id: str) -> None:
@@ -72,6 +74,9 @@ class Roster:
 
     def drained(self) -> set[str]:
         return {name for name, each in self.members.items() if each.leaving_s >= _DRAIN_S}
+
+    def serves(self, fingerprint: str) -> bool:
+        return any(member.model.fingerprint == fingerprint for member in self._usable())
 
     def views(self) -> list[ReplicaView]:
         return [member.view for member in self._usable()]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 from headrace.protocol.cluster import Order, Report, make_tickets
 from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableError
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 SETTLING_S = 1.0  # in which every replica has reported, been asked for a whole report, and sent it
 _WRITER_SILENCE_S = 3.0
 _ACQUITTAL_TOKENS = 16
+_MOST_ASKED = 8  # for a whole report at once: Redis would cut the subscriber off for many more
 
 
 class Supervisor:
@@ -40,6 +42,8 @@ class Supervisor:
         try:
             with subscriber.listen(self._store.keyspace.reports_channel(cluster_id), self._on_report):
                 await asyncio.sleep(self._beat_s)
+                with suppress(UnavailableError):
+                    await self._store.lease_older_records()
                 while True:
                     with suppress(UnavailableError):
                         await self._beat()
@@ -53,10 +57,12 @@ class Supervisor:
         report = Report.from_json(message)
         member = self._roster.update(report)
         self._dispatcher.policy.remember(report.contexts or (), member.view)
-        if member.is_stale and report.status.id not in self._asked:
+        if not member.is_stale:
+            self._asked.discard(report.status.id)
+        elif report.status.id not in self._asked and len(self._asked) < _MOST_ASKED:
             self._asked.add(report.status.id)
             self._dispatcher.tasks.spawn(self._ask_for_all(report.status.id))
-        self._dispatcher.dispatch()
+        self._dispatcher.dispatch_soon()
 
     async def _ask_for_all(self, replica_id: str) -> None:
         with suppress(UnavailableError):
@@ -70,8 +76,7 @@ class Supervisor:
         roster.age(self._beat_s)
         dispatcher.recall(roster.hung(), blame=True)
         dispatcher.recall(roster.drained(), blame=False)
-        for orphan in orphans:
-            await self._adopt(orphan)
+        await self._adopt(orphans)
         await self._acquit()
         dispatcher.dispatch()
 
@@ -80,21 +85,26 @@ class Supervisor:
             for stream_id in dispatcher.queue.ids():
                 await dispatcher.fail(stream_id, "unavailable", "No replica has come back to run it.")
 
-    async def _adopt(self, orphan: Orphan) -> None:
-        member = self._roster.members.get(orphan.replica)
-        is_written = orphan.replica != "" and orphan.silent_s < _WRITER_SILENCE_S
-        if is_written and member is None:  # by another cluster's replica, which may well finish it
-            return
-        try:
-            spec = await self._store.spec(orphan.stream_id)
-        except (NotFoundError, UnavailableError):
-            return
-        except HeadraceError as error:  # left to the release that wrote it
-            logger.warning("%s", error)
-            return
-        if spec.id not in self._dispatcher.open:
-            entry = Entry(make_tickets([spec])[0], orphan.turn)
-            self._dispatcher.adopt(spec, entry, member.view if member and is_written else None)
+    async def _adopt(self, orphans: list[Orphan]) -> None:
+        """All at once and oldest first, so that places are counted and the queue keeps its order."""
+        found = []
+        for orphan in orphans:
+            member = self._roster.members.get(orphan.replica)
+            is_written = orphan.replica != "" and orphan.silent_s < _WRITER_SILENCE_S
+            if is_written and member is None:  # by another cluster's replica, which may well finish it
+                continue
+            try:
+                spec = await self._store.spec(orphan.stream_id)
+            except (NotFoundError, UnavailableError):
+                continue
+            except HeadraceError as error:  # left to the release that wrote it
+                logger.warning("%s", error)
+                continue
+            ticket = replace(make_tickets([spec])[0], request_id=str(spec.created))  # as its twins were
+            found.append((spec, Entry(ticket, orphan.turn), member.view if member and is_written else None))
+        for spec, entry, replica in sorted(found, key=lambda each: (each[0].created, each[0].index)):
+            if spec.id not in self._dispatcher.open:
+                self._dispatcher.adopt(spec, entry, replica)
 
     async def _acquit(self) -> None:
         """A stream that kills replicas does so again from where it was. One that gets on is not it."""

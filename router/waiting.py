@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 
 from headrace.protocol.cluster import Ticket
 
@@ -33,6 +34,12 @@ class Queue:
 
     def ids(self) -> list[str]:
         return list(self._by_age)
+
+    def twins(self, entry: Entry) -> list[Entry]:
+        """Those with its request and its prompt."""
+        prompt = attrgetter("request_id", "num_tokens", "block_hashes")
+        own = prompt(entry.ticket)
+        return [each for each in self._by_age.values() if prompt(each.ticket) == own]
 
     def add(self, entry: Entry, first: bool = False) -> None:
         for line in (self._by_age, self._by_priority.setdefault(entry.ticket.priority, OrderedDict())):

@@ -11,15 +11,17 @@ from collections.abc import Iterable
 from itertools import count, takewhile
 from pathlib import Path
 
+import httpx
+
 from benchmarks import options
-from benchmarks.chaos.callers import Seen, call
+from benchmarks.chaos.callers import Seen, call, call_openai
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.requests import make_requests
 from benchmarks.chaos.site import Json, Site, run_site
-from benchmarks.chaos.verdict import Episode, complaint, summarize
+from benchmarks.chaos.verdict import Episode, complaint, delay, summarize
 from benchmarks.toy_model import save_toy_model
 
-CALLERS = 12
+CALLERS = 10
 PACE = {"min_token_interval_ms": 50}  # so that streams are under way when a fault comes
 
 
@@ -31,19 +33,26 @@ def parse_args() -> argparse.Namespace:
     add("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     add("--rounds", type=options.positive(int), default=3, help="each has every fault once")
     add("--replica-timeout-s", type=options.positive(float), default=10)
+    add("--any-pause", action="store_true", help="do not judge pauses, as on a busy machine")
     add("--model", help="a SmolVLM; by default a random one of two layers")
     return parser.parse_args()
 
 
-async def call_all(site: Site, requests: list[Json], numbers: Iterable[int], **fields: float) -> list[Seen]:
+async def call_all(site: Site, requests: list[Json], numbers: Iterable[int], pace: Json) -> list[Seen]:
+    """Paced streams mostly wait in their outbox, so one caller takes its own as fast as they come."""
     streams, numbers = [], (each % len(requests) for each in numbers)
 
-    async def caller() -> None:
+    async def caller(fields: Json) -> None:
         for number in numbers:
             request = requests[number] | fields | {"idempotency_key": secrets.token_hex(8)}
             streams.extend(await call(site.client, number, request))
 
-    await asyncio.gather(*(caller() for _ in range(CALLERS)))
+    async def openai_caller() -> None:
+        async with httpx.AsyncClient(base_url=site.client.address, timeout=None, trust_env=False) as http:
+            for _ in numbers if pace else ():
+                streams.extend(await call_openai(http, 0, requests[0] | pace))  # a long one
+
+    await asyncio.gather(caller({}), openai_caller(), *(caller(pace) for _ in range(CALLERS)))
     return streams
 
 
@@ -53,10 +62,10 @@ async def disturb(site: Site, args: argparse.Namespace) -> list[Episode]:
         for fault in rng.sample(args.faults, len(args.faults)):
             await asyncio.sleep(rng.uniform(1, 2))
             began = time.monotonic()
-            await FAULTS[fault](site, rng)
+            most_pause_s = await FAULTS[fault](site, rng)
             await site.state()
             await asyncio.sleep(1)
-            episodes.append(Episode(fault, began, time.monotonic()))
+            episodes.append(Episode(fault, began, time.monotonic(), most_pause_s))
             print(f"{fault}: whole again after {time.monotonic() - began - 1:.1f} s", file=sys.stderr)
     return episodes
 
@@ -70,12 +79,12 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
     model = args.model or str(save_toy_model(folder / "model"))
     requests = make_requests(args.streams, args.seed)
     async with run_site(
-        folder, model=model, replica_timeout_s=args.replica_timeout_s, max_num_seqs=12
+        folder, model=model, replica_timeout_s=args.replica_timeout_s, max_num_seqs=16
     ) as site:
-        undisturbed = await call_all(site, requests, range(len(requests)))
+        undisturbed = await call_all(site, requests, range(len(requests)), {})
         faults = asyncio.create_task(disturb(site, args))
         numbers = takewhile(lambda number: number < len(requests) or not faults.done(), count())
-        episodes, streams = await asyncio.gather(faults, call_all(site, requests, numbers, **PACE))
+        episodes, streams = await asyncio.gather(faults, call_all(site, requests, numbers, PACE))
         await site.state(is_idle)
         lasting = [key async for key in site.redis.scan_iter() if await site.redis.ttl(key) == -1]
 
@@ -85,7 +94,8 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
         f"Undisturbed request {each.request}: {each.failure}" for each in undisturbed if each.failure
     ]
     for seen in streams:
-        if text := complaint(seen, expected[seen.request, seen.index], episodes):
+        late = "" if args.any_pause else delay(seen, episodes)
+        if text := complaint(seen, expected[seen.request, seen.index], episodes) or late:
             during = ", ".join(each.fault for each in episodes if each.touches(seen))
             complaints.append(f"Request {seen.request}, stream {seen.result.id}, under {during}: {text}")
     print(summarize(streams, episodes), *complaints, sep="\n")

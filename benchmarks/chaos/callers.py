@@ -1,9 +1,13 @@
 """Submits requests as a user's program would, and notes all that comes back."""
 
 import asyncio
+import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import httpx
 
 from headrace import AsyncClient, HeadraceError, Result, UnavailableError
 
@@ -15,7 +19,7 @@ LONGEST_S = 240  # after which a stream counts as hung
 class Seen:
     """One stream."""
 
-    request: int
+    request: int  # its number
     index: int
     began: float
     result: Result
@@ -26,6 +30,7 @@ class Seen:
     token_times: list[float] = field(default_factory=list)
     refusals: int = 0  # before it was admitted
     failure: str = ""
+    is_openai: bool = False  # then it has only text
 
     @property
     def output(self) -> tuple[list[int], str, str | None]:
@@ -47,6 +52,34 @@ async def call(client: AsyncClient, number: int, request: Json) -> list[Seen]:
     streams = [Seen(number, index, began, Result(each), refusals=refusals) for index, each in enumerate(ids)]
     await asyncio.gather(*(_read(client, each) for each in streams))
     return streams
+
+
+async def call_openai(http: httpx.AsyncClient, number: int, request: Json) -> list[Seen]:
+    seen = Seen(number, 0, time.monotonic(), Result(""), failure="hung", is_openai=True)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LONGEST_S):
+            while not await _read_reply(http, request | {"stream": True}, seen):
+                seen.refusals += 1
+                await asyncio.sleep(0.5)
+    seen.ended = time.monotonic()
+    return [seen]
+
+
+async def _read_reply(http: httpx.AsyncClient, request: Json, seen: Seen) -> bool:
+    """False if it has to be tried again."""
+    try:
+        async with http.stream("POST", "/v1/completions", json=request) as reply:
+            async for line in reply.aiter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line[6:])
+                    seen.token_times.append(time.monotonic())
+                    seen.failure = chunk["error"]["code"] if "error" in chunk else ""
+                    for choice in chunk.get("choices", ()):
+                        seen.result.text += choice["text"]
+                        seen.result.finish_reason = choice.get("finish_detail")
+    except httpx.TransportError:
+        seen.failure = "disconnected" if seen.token_times else seen.failure
+    return bool(seen.token_times)
 
 
 async def _read(client: AsyncClient, seen: Seen) -> None:

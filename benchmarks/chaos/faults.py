@@ -1,4 +1,4 @@
-"""Each fault returns when the cluster is whole again."""
+"""Each fault returns when the cluster is whole again, with the longest pause that it may cause, if any."""
 
 import asyncio
 import os
@@ -13,17 +13,19 @@ from redis import RedisError
 from benchmarks.chaos.site import Json, Site
 from benchmarks.timing import BenchmarkError
 
-Fault = Callable[[Site, random.Random], Awaitable[None]]
+Fault = Callable[[Site, random.Random], Awaitable[float | None]]
 MAY_FAIL_STREAMS = ("empty_redis", "fill_redis")
+CUT_CONNECTIONS = ("kill_gateway", "cut_callers")
+_MOVE_S = 2.0
 
 
 def _ids(state: Json) -> set[str]:
     return {each["id"] for each in state["replicas"]}
 
 
-def _is_alive(replica: Json) -> bool:
+def _is_alive(actor: Json) -> bool:
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(replica["pid"]).status() != psutil.STATUS_ZOMBIE
+        return psutil.Process(actor["pid"]).status() != psutil.STATUS_ZOMBIE
     return False
 
 
@@ -31,38 +33,49 @@ async def _replaced(site: Site, gone: set[str]) -> None:
     await site.state(lambda state: len(_ids(state) - gone) == 2)
 
 
-async def _restart(site: Site, name: str) -> None:
-    pid = (await site.state())[name]["pid"]
-    os.kill(pid, signal.SIGKILL)
-    await site.state(lambda state: state[name]["pid"] != pid)
-
-
-async def kill_replica(site: Site, rng: random.Random) -> None:
+async def kill_replica(site: Site, rng: random.Random) -> float:
     replica = rng.choice((await site.state())["replicas"])
     os.kill(replica["pid"], signal.SIGKILL)
     await _replaced(site, {replica["id"]})
+    return _MOVE_S
 
 
-async def kill_node(site: Site, rng: random.Random) -> None:
+async def kill_node(site: Site, rng: random.Random) -> float | None:
     state = await site.state()
     await site.order(["kill_node"])
     await site.order(["add_node"])
     await _replaced(site, {each["id"] for each in state["replicas"] if not _is_alive(each)})
+    return _MOVE_S if _is_alive(state["router"]) else None
 
 
-async def hang_replica(site: Site, rng: random.Random) -> None:
+async def hang_replica(site: Site, rng: random.Random) -> float:
     pid = rng.choice((await site.state())["replicas"])["pid"]
     os.kill(pid, signal.SIGSTOP)
     await asyncio.sleep(site.settings["replica_timeout_s"] + 3)
     os.kill(pid, signal.SIGCONT)
+    return site.settings["replica_timeout_s"]
 
 
-async def kill_router(site: Site, rng: random.Random) -> None:
-    await _restart(site, "router")
+async def kill_router(site: Site, rng: random.Random) -> float:
+    """With streams in its queue."""
+
+    async def outputs(ids: list[str]) -> list[list[int]]:
+        return [(await site.client.attach(each).result()).token_ids for each in ids]
+
+    burst = {"prompt": "Hi", "n": 60, "seed": 1, "max_tokens": 60, "ignore_eos": True, "priority": 1}
+    pid = (await site.state())["router"]["pid"]
+    ids = await site.client.submit(**burst)
+    await site.state(lambda state: state["router"]["queued"])
+    os.kill(pid, signal.SIGKILL)
+    if await outputs(ids) != await outputs(await site.client.submit(**burst)):
+        raise BenchmarkError("streams that were queued when the router died have changed")
+    return 1.0
 
 
 async def kill_gateway(site: Site, rng: random.Random) -> None:
-    await _restart(site, "gateway")
+    pid = (await site.state())["gateway"]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    await site.state(lambda state: state["gateway"]["pid"] != pid)
 
 
 async def cut_callers(site: Site, rng: random.Random) -> None:

@@ -41,7 +41,7 @@ def make_requests(num_streams: int, seed: int) -> list[Json]:
         text = " ".join(rng.choices(_WORDS, k=rng.randint(1, 60)))
         features = list(_features(rng, text).values())
         # Some last longer than a drain or a hang.
-        max_tokens = 400 if len(requests) % 25 == 0 else rng.randint(20, 80)
+        max_tokens = 600 if len(requests) % 25 == 0 else rng.randint(20, 80)
         request = {"prompt": text, "seed": rng.randrange(1 << 30), "temperature": 1, "max_tokens": max_tokens}
         requests.append(request | features[len(requests) % len(features)])
     return requests

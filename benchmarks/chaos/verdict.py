@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from benchmarks import report
 from benchmarks.chaos.callers import Seen
-from benchmarks.chaos.faults import MAY_FAIL_STREAMS
+from benchmarks.chaos.faults import CUT_CONNECTIONS, MAY_FAIL_STREAMS
 
 _ERROR_WITHIN_S = 15
+_MOST_REFUSALS = 60  # half a second apart
 _COUNTS = ("Times", "Streams", "Moves", "Errors", "Refused at first")
 
 
@@ -17,6 +18,7 @@ class Episode(NamedTuple):
     fault: str
     began: float
     ended: float
+    most_pause_s: float | None
 
     def touches(self, seen: Seen) -> bool:
         return seen.began <= self.ended and seen.ended >= self.began
@@ -29,13 +31,26 @@ def complaint(seen: Seen, expected: Seen, episodes: list[Episode]) -> str:
     ids, text, _ = seen.output
     if seen.failure:
         excuses = [each for each in episodes if each.fault in MAY_FAIL_STREAMS and each.touches(seen)]
+        if seen.failure == "disconnected":  # an OpenAI client cannot attach again
+            excuses = [each for each in episodes if each.fault in CUT_CONNECTIONS and each.touches(seen)]
         if seen.failure == "hung" or not any(seen.ended <= each.began + _ERROR_WITHIN_S for each in excuses):
             return f"it failed: {seen.failure}"
         is_prefix = ids == expected.output[0][: len(ids)] and expected.output[1].startswith(text)
         return "" if is_prefix else "it changed before it failed"
+    if seen.is_openai:
+        return "" if seen.output[1:] == expected.output[1:] else f"it changed to {text!r}"
     if [each for each in seen.types if each not in ("placed", "tokens")] != ["start", "end"]:
         return f"its events were {seen.types}"
     return "" if seen.output == expected.output else f"it changed: {seen.output} for {expected.output}"
+
+
+def delay(seen: Seen, episodes: list[Episode]) -> str:
+    """Empty for a stream that never waited longer than promised."""
+    for earlier, later in pairwise(seen.token_times):
+        limits = [each.most_pause_s for each in episodes if earlier <= each.ended and later >= each.began]
+        if limits and None not in limits and later - earlier > max(limits):
+            return f"it paused for {later - earlier:.1f} s"
+    return f"it was refused {seen.refusals} times" if seen.refusals > _MOST_REFUSALS else ""
 
 
 def summarize(streams: list[Seen], episodes: list[Episode]) -> str:

@@ -58,6 +58,7 @@ class RayServe(Policy):
 
 RULES: dict[str, type[Policy]] = {
     "headrace": Policy,
+    "headrace-keys": Policy,
     "round-robin": RoundRobin,
     "least-loaded": LeastLoaded,
     "hashing": Hashing,

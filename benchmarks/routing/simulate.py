@@ -39,7 +39,10 @@ def main() -> int:
     arrivals = multiply(trace, max(args.replicas // 8, 1))
     setting = Setting(args.replicas, block_size=args.block_size)
     pooled = simulate_pool(arrivals, setting)
-    rows = [[name, *cells(simulate(arrivals, RULES[name], setting), pooled)] for name in args.rules]
+    rows = []
+    for name in args.rules:
+        outcome = simulate(arrivals, RULES[name], setting._replace(keyed=name == "headrace-keys"))
+        rows.append([name, *cells(outcome, pooled)])
     title = f"{len(arrivals):,} requests on {args.replicas} replicas"
     print(report.table([title, *HEADER], [*rows, ["pooled", *cells(pooled, pooled)]]))
     return 0

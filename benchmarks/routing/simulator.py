@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     cache_tokens: int = 2000 * TRACE_BLOCK
     tokens_per_s: float = 7000
     block_size: int = TRACE_BLOCK
+    keyed: bool = False  # each conversation has a context key
 
 
 @dataclass(slots=True)
@@ -57,14 +58,15 @@ class _Cache:
         return min(depth * self._block_size, ticket.num_tokens), evicted
 
 
-def _ticket(arrival: Arrival, block_size: int) -> Ticket:
+def _ticket(arrival: Arrival, block_size: int, keyed: bool = False) -> Ticket:
     parts = TRACE_BLOCK // block_size
     hashes = [hash((arrival.copy, each, part)) for each in arrival.ids for part in range(parts)]
-    return Ticket("", arrival.num_tokens, hashes[: -(-arrival.num_tokens // block_size)])
+    context = f"{arrival.copy} {arrival.ids[:2]}" if keyed else ""
+    return Ticket("", arrival.num_tokens, hashes[: -(-arrival.num_tokens // block_size)], context)
 
 
 def simulate(arrivals: list[Arrival], rule: type[Policy], setting: Setting) -> Outcome:
-    count, cache_tokens, rate, block_size = setting
+    count, cache_tokens, rate, block_size, keyed = setting
     policy, outcome = rule(block_size=block_size), Outcome()
     views = [ReplicaView(str(number), len(arrivals) + 8, rate) for number in range(count)]
     caches = {view: _Cache(cache_tokens // block_size, block_size) for view in views}
@@ -85,7 +87,7 @@ def simulate(arrivals: list[Arrival], rule: type[Policy], setting: Setting) -> O
             for view in views:
                 view.pending_tokens = round(max(free_at[view] - now, 0) * rate)
 
-        ticket, began = _ticket(arrival, block_size), time.perf_counter()
+        ticket, began = _ticket(arrival, block_size, keyed), time.perf_counter()
         view = policy.choose(ticket, views)
         policy.open(ticket, view)
         outcome.decision_s.append(time.perf_counter() - began)
@@ -101,7 +103,7 @@ def simulate(arrivals: list[Arrival], rule: type[Policy], setting: Setting) -> O
 
 def simulate_pool(arrivals: list[Arrival], setting: Setting) -> Outcome:
     """The ceiling: one cache and one queue, as large and as fast as all the replicas' together."""
-    count, cache_tokens, rate, block_size = setting
+    count, cache_tokens, rate, block_size, _ = setting
     cache, outcome, free_at = _Cache(count * cache_tokens // block_size, block_size), Outcome(), 0.0
     for arrival in arrivals:
         ticket = _ticket(arrival, block_size)

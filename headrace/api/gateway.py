@@ -106,6 +106,8 @@ class Gateway:
 
     async def _send(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
         if refusal := await self._call_router("submit", specs, tickets):
+            if refusal.code == "model_changed":
+                self._model = None
             raise refusal
 
     async def _abandon(self, sending: asyncio.Task[None], stream_ids: list[str]) -> None:

@@ -35,7 +35,9 @@ class Prompts:
     def encode(self, request: Request, files: list[bytes], model: ModelInfo) -> Iterator[Prompt]:
         """`files` are the request's images."""
         source, tiling = request.source(), self._tiling
-        images = [_describe(tiling, *each) for each in zip(files, request.image_urls(), strict=True) if tiling]
+        images = [
+            _describe(tiling, *each) for each in zip(files, request.image_urls(), strict=True) if tiling
+        ]
         if isinstance(source[0], Message):
             messages = with_images(source, request.images or [])
             self.check_characters(sum(message.num_characters for message in messages), "messages", model)

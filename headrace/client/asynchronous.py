@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from headrace.client.http import HttpTransport
 from headrace.protocol.errors import HeadraceError, InvalidRequestError, StreamError
-from headrace.protocol.events import Event, Result
+from headrace.protocol.events import Event, Positions, Result, lost_event
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8000"
 _CLOSE_S = 5
@@ -32,6 +32,7 @@ class AsyncStream:
         self._transport, self._request = transport, request
         self._submitting: asyncio.Task[None] | None = None
         self._result = Result(stream_id, seq=after)
+        self._after, self._positions = after, Positions()
         self._events: Any = None
         self._pieces: list[str] = []
 
@@ -81,14 +82,18 @@ class AsyncStream:
     async def next_event(self) -> Event | None:
         """None after the last event. An `error` event is returned, not raised."""
         await self
+        if self._result.error:
+            return None
         self._events = self._events or self._transport.events(self.id, self._result.seq)
         try:
             event: Event | None = await anext(self._events, None)
         except BaseException:
             self._events = None  # a caller that tries again, after a timeout say, goes on from here
             raise
+        if not event and self._result.seq != self._after and not self._result.finish_reason:
+            event = lost_event(self._result.seq + 1, self._result.index)
         if event:
-            self._result.add(event)
+            self._result.add(event := self._positions.checked(event))
             if event["type"] in ("tokens", "end") and event.get("text"):
                 self._pieces.append(event["text"])
         return event

@@ -20,6 +20,25 @@ def is_last(event: Event) -> bool:
     return event["type"] in ("end", "error")
 
 
+def lost_event(seq: int, index: int) -> Event:
+    return make_event("error", seq, index, code="stream_lost", message="Redis has lost it, or a part of it.")
+
+
+class Positions:
+    """Notices a stream that ran again after Redis rolled it back: its `seq`s then number other tokens."""
+
+    _next: int | None = None
+
+    def checked(self, event: Event) -> Event:
+        """The event, or an error if it does not follow the last."""
+        expected, first = self._next, self._next
+        if tokens := event.get("tokens"):
+            first, self._next = tokens[0]["position"], tokens[-1]["position"] + 1
+        elif event["type"] == "end":
+            first = event["usage"]["completion_tokens"]
+        return event if expected in (None, first) else lost_event(event["seq"], event["index"])
+
+
 @dataclass(slots=True)
 class Usage:
     prompt_tokens: int = 0

@@ -29,7 +29,10 @@ for k = 1, #KEYS, 3 do
       last = first + count - 1
       redis.call('HSET', state, 'last', last, 'text_length', text_length)
     end
-    if #new_ids > 0 then redis.call('SETRANGE', ids, ids_offset, new_ids) end
+    -- A stream that emits no tokens notices no rollback. What is left is a prefix, which is enough.
+    if #new_ids > 0 and redis.call('STRLEN', ids) >= tonumber(ids_offset) then
+      redis.call('SETRANGE', ids, ids_offset, new_ids)
+    end
     if ends == '1' then redis.call('HSET', state, 'done', 1) end
     for _, key in ipairs({state, log, ids}) do
       redis.call('EXPIRE', key, ends == '1' and ARGV[2] or ARGV[1])

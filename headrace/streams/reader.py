@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from headrace.protocol.errors import NotFoundError, UnavailableError
-from headrace.protocol.events import Event, is_last, make_event
+from headrace.protocol.events import Event, Positions, is_last, lost_event, make_event
 from headrace.streams.store import PAGE_EVENTS, Store
 from headrace.streams.subscriber import Subscriber
 
@@ -55,13 +55,16 @@ class Reader:
         self, stream_id: str, after: int = -1, index: int = 0, buffer_size: int = 100
     ) -> AsyncGenerator[Event, None]:
         """Every event after seq `after`, once and in order. A stream that is lost ends with an error."""
+        positions = Positions()
         try:
             async with aclosing(self._follow(stream_id, after, buffer_size)) as events:
                 async for event in events:
                     after, index = event["seq"], event["index"]
-                    yield event
+                    yield (checked := positions.checked(event))
+                    if checked is not event:
+                        return
         except NotFoundError:
-            yield make_event("error", after + 1, index, code="stream_lost", message="Redis no longer has it.")
+            yield lost_event(after + 1, index)
         except UnavailableError as error:  # the stream itself may well go on, with its own event at this seq
             yield make_event(
                 "error", after + 1, index, code=error.code, message=error.message, resumable=True

@@ -78,6 +78,14 @@ class Store:
         orphans = await self._run("lease", [self.keyspace.leases()], arguments)
         return [Orphan(id.decode(), on.decode(), int(turn), ms / 1000) for id, on, turn, ms in orphans]
 
+    async def lease_older_records(self) -> None:
+        """Gives a lease that has run out to each stream without one, as those from before leases are."""
+        prefix, cursor = self.keyspace.channel(""), None
+        while cursor != 0:
+            cursor, keys = await _asking(self.redis.scan(cursor or 0, f"{prefix}*:state", 1000))
+            if ids := [key.decode().removeprefix(prefix).removesuffix(":state") for key in keys]:
+                await _asking(self.redis.zadd(self.keyspace.leases(), dict.fromkeys(ids, 0), nx=True))
+
     async def order(self, replica_ids: list[str], order: Order) -> None:
         """Each replica finds it with its next report."""
         keys = list(map(self.keyspace.orders, replica_ids))

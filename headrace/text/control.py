@@ -27,7 +27,8 @@ class ControlTokens:
         tokens: list[str] = [
             token.content
             for token_id, token in added.items()
-            if token_id in tokenizer.special_ids or (_TAG.fullmatch(token.content) and token.content in template)
+            if token_id in tokenizer.special_ids
+            or (_TAG.fullmatch(token.content) and token.content in template)
         ]
         tokens.sort(key=len, reverse=True)  # the longest match wins, as in the tokenizer
         self._any_token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")

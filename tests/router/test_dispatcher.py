@@ -68,17 +68,24 @@ async def test_attempts_are_bounded_but_declined_calls_do_not_count(rig):
     assert rig.calls.empty()
 
 
-@pytest.mark.parametrize("place", [0, 5, 11])
-async def test_a_stream_that_kills_its_replica_fails_alone(rig, place):
-    await rig.start("a", capacity=16)
-    ids = [await rig.submit() for _ in range(12)]
-    while rig.dispatcher.open - {ids[place]} or not rig.calls.empty() or rig.dispatcher.queue:
-        batch = [await rig.call()]
-        while len(batch) < len(rig.dispatcher.calls):
-            batch.append(await rig.call())
-        dies = ids[place] in [call.stream_id for call in batch]
+@pytest.mark.parametrize(("place", "n"), [(0, 1), (5, 1), (11, 1), (5, 60)])
+async def test_a_request_that_kills_its_replica_fails_alone_and_soon(rig, place, n):
+    await rig.start("a", capacity=16, max_queued=100)
+    mates = {await rig.submit() for _ in range(place)}
+    poison = await rig.submit(count=n)
+    mates |= {await rig.submit() for _ in range(11 - place)}
+    deaths = 0
+    while rig.dispatcher.open:
+        await asyncio.sleep(0.05)
+        batch = [rig.calls.get_nowait() for _ in range(rig.calls.qsize())]
+        deaths += (dies := any(call.stream_id not in mates for call in batch))
         for call in batch:
             call.answer.set_exception(RuntimeError("died")) if dies else call.answer.set_result(True)
-        await asyncio.sleep(0.05)
-    assert await rig.ending(ids.pop(place)) == "replica_failed"
-    assert not any([(await rig.store.result(each)).error for each in ids])
+    assert await rig.ending(poison) == "replica_failed" and deaths <= MAX_ATTEMPTS + 1
+    assert not any([(await rig.store.result(each)).error for each in mates])
+
+
+async def test_a_request_for_a_model_that_is_gone_is_refused(rig):
+    await rig.start("a")
+    with pytest.raises(UnavailableError, match="changed"):
+        await rig.submit(fingerprint="old")

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from headrace.protocol.blocks import context_of
-from headrace.protocol.cluster import Order, Ticket
+from headrace.protocol.cluster import Order, Ticket, make_tickets
 from tests.router.rig import report
-from tests.serving import until
+from tests.serving import make_spec, until
 from tests.streams.writing import write
 
 pytestmark = pytest.mark.anyio
@@ -25,6 +25,25 @@ async def test_a_new_router_watches_what_runs_and_queues_what_waited(rig):
         assert call.replica == old[call.stream_id].replica and call.turn > old[call.stream_id].turn
     call.answer.set_result(True)
     assert (await rig.call()).stream_id == ids[2]
+
+
+async def test_streams_from_before_leases_are_adopted_oldest_first(rig):
+    await rig.store.create(specs := [make_spec(created=number) for number in range(6)])
+    await rig.store.redis.delete(rig.store.keyspace.leases())
+    await rig.start("a")
+    for spec in specs:
+        assert (call := await rig.call()).stream_id == spec.id
+        call.answer.set_result(True)
+
+
+async def test_a_submission_that_is_repeated_to_a_new_router_starts_nothing_twice(rig):
+    await rig.store.create(specs := [make_spec(), make_spec()])
+    await rig.store.cancel(specs[0].id)
+    await rig.lapse(specs[1].id)
+    await rig.start("a", capacity=4)
+    await rig.call()
+    await rig.dispatcher.submit(specs, make_tickets(specs))
+    assert rig.dispatcher.open == {specs[1].id} and rig.calls.empty()
 
 
 async def test_a_lost_report_is_made_up_for(rig):

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 import redis
@@ -120,6 +121,15 @@ async def test_a_reader_that_redis_cuts_off_for_being_slow_misses_nothing(keyspa
         finally:
             client.config_set("client-output-buffer-limit", "pubsub 32mb 8mb 60")
         assert [event["seq"] for event in await collect(events)] == list(range(1, last + 1))
+
+
+@pytest.mark.anyio
+async def test_a_stream_that_ran_again_after_a_rollback_is_not_spliced(keyspace):
+    async with reading(keyspace) as (reader, claim):
+        again = replace(write(claim, 3, 1), events=[to_json(token_event(2) | {"seq": 3})])
+        Writer(keyspace).append([write(claim, 1, 2), again])
+        events = await collect(reader.events(claim.spec.id))
+    assert [event.get("code") for event in events] == [None, None, None, "stream_lost"]
 
 
 @pytest.mark.anyio

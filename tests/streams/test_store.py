@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 import redis
@@ -121,6 +122,12 @@ async def test_a_record_from_before_leases_goes_on(store, writer, keyspace):
     await store.redis.hset(keyspace.keys(spec.id)[0], mapping=fields)
     claim = await store.claim(spec.id, "a", turn=1)
     assert claim.spec == spec and writer.append([write(claim, 1, 1)]) == [1]
+
+
+async def test_ids_that_redis_rolled_back_leave_no_hole(store, writer):
+    claim = await claimed(store)
+    writer.append([replace(write(claim, 1, 0), first_token=5, token_ids=[7])])
+    assert (await store.claim(claim.spec.id)).token_ids == []
 
 
 async def test_a_result_spans_pages(store, writer):

@@ -3,7 +3,7 @@ from headrace.streams.scripts import Write
 
 
 def token_event(seq):
-    return make_event("tokens", seq, 0, text=f"{seq} ", tokens=[{"id": seq}])
+    return make_event("tokens", seq, 0, text=f"{seq} ", tokens=[{"id": seq, "position": seq - 1}])
 
 
 def end_event(seq):
