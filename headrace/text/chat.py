@@ -120,7 +120,8 @@ def _with_parts(message: Json) -> Json:
 def _merged(parts: list[Json]) -> list[Json]:
     merged: list[Json] = []
     for is_text, run in groupby(parts, lambda part: part.get("type") == "text"):
-        merged += [{"type": "text", "text": "".join(map(_part_text, run))}] if is_text else run
+        alike = list(run)
+        merged += [{"type": "text", "text": "".join(map(_part_text, alike))}] if is_text else alike
     return merged
 
 

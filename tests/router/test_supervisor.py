@@ -32,7 +32,8 @@ async def test_streams_from_before_leases_are_adopted_oldest_first(rig):
     await rig.store.redis.delete(rig.store.keyspace.leases())
     await rig.start("a")
     for spec in specs:
-        assert (call := await rig.call()).stream_id == spec.id
+        call = await rig.call()
+        assert call.stream_id == spec.id
         call.answer.set_result(True)
 
 
