@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import httpx
 import uvicorn
 from fastapi import FastAPI
 from ray import serve
@@ -20,6 +21,7 @@ from headrace.api.app import create_app
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.listener import bind
+from headrace.protocol.cluster import Answer, Question
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
 
@@ -75,6 +77,14 @@ class GatewayActor:
             serving = self._listener.serve([await _bind_when_free(settings)])
             self._listening = asyncio.create_task(serving, context=contextvars.Context())
         gc.freeze()
+
+    async def ask(self, question: Question) -> Answer:
+        """Any route, for callers that come over Ray."""
+        request = httpx.Request(
+            question.method, question.url, headers=question.headers, content=question.body
+        )
+        reply = await httpx.ASGITransport(self._app, raise_app_exceptions=False).handle_async_request(request)
+        return Answer(reply.status_code, dict(reply.headers), await reply.aread())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

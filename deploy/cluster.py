@@ -33,6 +33,16 @@ class Cluster:
     folder: Path  # logs and sockets; it goes when the cluster stops
     redis_socket: Path | None  # of the embedded Redis
     driver: "subprocess.Popen[bytes]"
+    status: IO[str]
+
+    def wait(self) -> None:
+        """Returns if `headrace stop` removes it, and raises if it ends in any other way."""
+        if "deleted" not in (message := json.loads(self.status.readline() or "{}")):
+            raise UnavailableError(f"The cluster stopped: {message.get('error') or _last_words(self.folder)}")
+
+    def detach(self) -> None:
+        """Leaves the deployment on its Ray cluster when the block ends."""
+        self.driver.communicate(b"detach\n")
 
 
 @contextmanager
@@ -53,7 +63,7 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
                 break
             progress(message["progress"])
         else:
-            raise StartupError(f"The cluster did not start: {last_words(folder)}")
+            raise StartupError(f"The cluster did not start: {_last_words(folder)}")
 
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
@@ -61,10 +71,12 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
             Client(url, api_key=_reveal(settings.api_key) if settings.api_key else None)
         )
         _await_replicas(client, settings.replicas)
-        yield Cluster(url, client, folder, None if settings.redis_url else redis_socket(folder), driver)
+        yield Cluster(
+            url, client, folder, None if settings.redis_url else redis_socket(folder), driver, status
+        )
 
 
-def last_words(folder: Path) -> str:
+def _last_words(folder: Path) -> str:
     log = folder / "driver.log"
     lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return lines[-1] if lines else "its driver was killed."
@@ -106,7 +118,8 @@ def _run_driver(settings: Settings, folder: Path) -> Iterator[tuple["subprocess.
         finally:
             try:
                 with suppress(OSError, subprocess.TimeoutExpired):
-                    driver.communicate(b"stop\n", timeout=60)
+                    if driver.poll() is None:
+                        driver.communicate(b"stop\n", timeout=60)
             finally:
                 end_session(driver.pid)
                 driver.wait()

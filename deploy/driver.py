@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +21,8 @@ from headrace.deploy.environment import QUIET_RAY
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import keep_redis_running, redis_socket
 from headrace.deploy.resources import check_free
-from headrace.protocol.errors import StartupError
+from headrace.protocol.cluster import application_name
+from headrace.protocol.errors import HeadraceError, StartupError
 from headrace.settings import Settings
 
 
@@ -34,9 +36,9 @@ def main() -> None:
         print(json.dumps(message), file=status)
 
     def clean_up_when_told() -> None:
-        sys.stdin.readline()
+        leaves_it = sys.stdin.readline() == "detach\n"
         try:
-            for step in reversed(undo):
+            for step in () if leaves_it else reversed(undo):
                 step()
         finally:
             end_session(os.getpid())
@@ -48,6 +50,9 @@ def main() -> None:
     try:
         _deploy(settings, folder, tell, undo)
         tell(deployed="")
+        if settings.address:
+            _await_deletion(settings)
+            tell(deleted="")
     except Exception as error:
         traceback.print_exc()
         tell(error=_one_line(error))
@@ -72,18 +77,19 @@ def _deploy(
     import ray
     from ray import serve
 
+    from headrace.client.over_ray import join_ray
     from headrace.deploy.application import build, live_nodes
 
-    name = f"headrace-{settings.namespace}"
+    name = application_name(settings.namespace)
     if settings.address:
-        ray.init(settings.address, log_to_driver=False)
+        join_ray(settings.address, log_to_driver=False)
         if has_own_redis and len(live_nodes()) > 1:
             raise StartupError(
                 "A Ray cluster of several nodes needs --redis-url, for a Redis that all can reach."
             )
         if name in serve.status().applications:
             raise StartupError(
-                f"The cluster already runs the Serve application {name}. Choose another --namespace."
+                f"The cluster already runs the Serve application {name}. Run `headrace stop`, or choose another --namespace."
             )
         check_free(settings, live_nodes(), ray.available_resources())
         undo.append(lambda: serve.delete(name))
@@ -109,10 +115,17 @@ def _deploy(
         raise RuntimeError(failures[0] if failures else error) from error
 
 
+def _await_deletion(settings: Settings) -> None:
+    from ray import serve
+
+    while application_name(settings.namespace) in serve.status().applications:
+        time.sleep(1)
+
+
 def _one_line(error: Exception) -> str:
     """Serve reports a failed constructor with its whole traceback."""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
-    if isinstance(error, StartupError):
+    if isinstance(error, HeadraceError):
         return text
     if found := re.findall(r"StartupError: (.+)", text):
         return str(found[-1])

@@ -17,17 +17,30 @@ from headrace.protocol.errors import (
 from headrace.protocol.events import Result, Usage
 
 if TYPE_CHECKING:
-    from headrace.client import AsyncClient, AsyncStream, Client, Stream
+    from headrace.client import (
+        AsyncClient,
+        AsyncFanOut,
+        AsyncStream,
+        Client,
+        FanOut,
+        Job,
+        JobProgress,
+        Stream,
+    )
     from headrace.deploy.local import local
     from headrace.text.tokenizer import Tokenizer
 
 __all__ = [
     "AsyncClient",
+    "AsyncFanOut",
     "AsyncStream",
     "AuthenticationError",
     "Client",
+    "FanOut",
     "HeadraceError",
     "InvalidRequestError",
+    "Job",
+    "JobProgress",
     "NotFoundError",
     "QueueFullError",
     "Result",

@@ -33,6 +33,7 @@ class RouterActor:
                 call.cancel()  # or it would hold up the replica's drain
                 raise
 
+        self._max_num_seqs = settings.max_num_seqs
         store = Store(settings.keyspace())
         roster = Roster(settings.max_num_seqs, settings.replica_timeout_s, is_serving)
         policy = RoundRobin() if settings.routing == "round_robin" else Policy()
@@ -59,6 +60,7 @@ class RouterActor:
             "node": node,
             "queued": len(self._dispatcher.queue),
             "open": len(self._dispatcher.open),
+            "places": self._max_num_seqs * len(roster.views()),
         }
         return ClusterState(router, roster.statuses(), roster.model)
 

@@ -24,7 +24,7 @@ class Policy:
     def choose(self, ticket: Ticket, replicas: list[ReplicaView], waited_s: float = 0) -> ReplicaView | None:
         """None if the stream has to wait. Changes nothing."""
         if not ticket.context:
-            return self._cheapest(ticket, replicas)
+            return self._cheapest(ticket, replicas, waited_s)
         home = self._homes.get(ticket.context)
         if home is not None and home in replicas:
             return self._stay_or_move(ticket, home, replicas, waited_s)
@@ -32,7 +32,7 @@ class Policy:
         loads = [(each.num_open, each.num_keys) if each.has_room(ticket) else None for each in replicas]
         least = min(filter(None, loads), default=None)
         lightest = [each for each, load in zip(replicas, loads, strict=True) if load == least]
-        return self._cheapest(ticket, lightest) if least else None
+        return self._cheapest(ticket, lightest, waited_s) if least else None
 
     def open(self, ticket: Ticket, replica: ReplicaView) -> ReplicaView | None:
         """Returns the replica that the stream's context has left, if it has."""
@@ -78,15 +78,17 @@ class Policy:
         other = _best(ticket, replicas, depth, MOVE_WEIGHT * self._block_size, 0, waiting)
         return other or (home if has_room else None)
 
-    def _cheapest(self, ticket: Ticket, replicas: list[ReplicaView]) -> ReplicaView | None:
+    def _cheapest(self, ticket: Ticket, replicas: list[ReplicaView], waited_s: float) -> ReplicaView | None:
         hashes, depth, holder = ticket.block_hashes, 0, None
         for replica in replicas:
             if depth < len(hashes) and replica.holds(hashes[depth]):
                 depth, holder = replica.depth(hashes, depth + 1), replica
         if holder and self._drawn.get(hashes[depth - 1], 0) > UNCACHED_WEIGHT * depth * self._block_size:
             depth, holder = 0, None  # or a common system prompt would leave other replicas' caches unused
+        if holder and ticket.is_bulk and not holder.has_room(ticket):  # it is in no hurry
+            return self._stay_or_move(ticket, holder, replicas, waited_s)
         # Streams that share a prefix also share the cost of another copy, so a hot prefix spreads.
-        sharers = holder.expected.get(hashes[depth - 1], 0) + 1 if holder else 1
+        sharers = holder.expected.get(hashes[depth - 1], 0) + 1 if holder and not ticket.is_bulk else 1
         block_cost = max(UNCACHED_WEIGHT / sharers, 1) * self._block_size
         return _best(ticket, [holder, *replicas] if holder else replicas, depth, block_cost, STREAM_COST)
 

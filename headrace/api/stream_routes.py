@@ -9,15 +9,17 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from headrace.api.gateway import Gateway
-from headrace.api.wire import Reply, WhileConnected, key_in_header, read_request
+from headrace.api.wire import Reply, WhileConnected, key_in_header, read_body, read_request
 from headrace.protocol.errors import InvalidRequestError, NotFoundError
 from headrace.protocol.events import Result, to_json
 from headrace.protocol.fields import MAX_KEY_LENGTH
+from headrace.protocol.queries import PollRequest
 from headrace.protocol.requests import StreamRequest
+from headrace.streams.polling import Polling
 
 
 def stream_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(prefix="/v1")
+    routes, polling = APIRouter(prefix="/v1"), Polling(gateway.store.keyspace)
 
     @routes.post("/streams")
     async def submit(http: Request) -> dict[str, Any]:
@@ -43,6 +45,11 @@ def stream_routes(gateway: Gateway) -> APIRouter:
             await reply.write("", last=True)
 
         return WhileConnected(answer)
+
+    @routes.post("/events")
+    async def poll(http: Request) -> Response:
+        request, _ = await read_body(http, PollRequest)
+        return JSONResponse((await polling.poll(request.after, request.wait_ms))._asdict())
 
     @routes.get("/streams/{stream_id}")
     async def get_stream(stream_id: str) -> Response:

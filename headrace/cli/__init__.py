@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli.serve import serve
+from headrace.cli.jobs import fanout
+from headrace.cli.serve import serve, stop
 from headrace.cli.status import status
 from headrace.cli.talk import chat, generate
 from headrace.protocol.errors import HeadraceError
@@ -15,7 +16,7 @@ from headrace.protocol.errors import HeadraceError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve, generate, chat, status):
+for command in (serve, stop, generate, chat, fanout, status):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""`headrace serve`"""
+"""`headrace serve` and `headrace stop`"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from headrace.cli.flags import with_setting_flags
 from headrace.cli.starting import started
-from headrace.protocol.errors import UnavailableError
+from headrace.protocol.errors import StartupError
 from headrace.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -20,19 +20,38 @@ def serve(
     config: Annotated[
         Path | None, typer.Option(envvar="HEADRACE_CONFIG", help="A YAML file of settings.")
     ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --address: leave it running there, until `headrace stop`.")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Serve a model until Ctrl-C.
 
     Each flag is also a variable (HEADRACE_MAX_MODEL_LEN) and a key of the config file (max_model_len).
     """
-    from headrace.deploy.cluster import last_words
-
     settings = load_settings(config, **flags)
+    if detach and not (settings.address and settings.redis_url):
+        raise StartupError("--detach needs --address and --redis-url: embedded ones end with this command.")
     with suppress(KeyboardInterrupt), started(settings) as cluster:
         print(_banner(settings, cluster), flush=True)
-        cluster.driver.wait()
-        raise UnavailableError(f"The cluster stopped: {last_words(cluster.folder)}")
+        if detach:
+            cluster.detach()
+        else:
+            cluster.wait()
+
+
+def stop(
+    address: Annotated[
+        str,
+        typer.Option(envvar="HEADRACE_ADDRESS", help="The Ray cluster: auto, HOST:PORT or ray://HOST:PORT."),
+    ] = "auto",
+    namespace: Annotated[str, typer.Option(envvar="HEADRACE_NAMESPACE")] = "default",
+) -> None:
+    """Remove Headrace from a Ray cluster. Ray and Redis keep running."""
+    from headrace.deploy.removal import remove
+
+    remove(address, namespace)
+    print(f"Removed Headrace ({namespace}).")
 
 
 def _banner(settings: Settings, cluster: "Cluster") -> str:

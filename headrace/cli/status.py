@@ -10,15 +10,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from headrace.cli.talk import ApiKey, Url
+from headrace.cli.connecting import DEFAULT_URL, ApiKey, Url
 from headrace.client import Client
-from headrace.client.asynchronous import DEFAULT_ADDRESS
 from headrace.protocol.errors import UnavailableError
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    url: Url = DEFAULT_ADDRESS,
+    url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Show a cluster's replicas and their load."""

@@ -3,27 +3,25 @@
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.starting import started
-from headrace.client import Client, Stream
-from headrace.client.asynchronous import DEFAULT_ADDRESS
-from headrace.client.http import is_loopback
-from headrace.protocol.errors import HeadraceError, InvalidRequestError, UnavailableError
-from headrace.settings import load_settings
-
-Url = Annotated[str, typer.Option(envvar="HEADRACE_URL", help="The cluster's address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The cluster's API key.")]
-Model = Annotated[
-    str | None, typer.Option(help="The model to expect, or to load where nothing is listening.")
-]
-System = Annotated[str | None, typer.Option(help="A system message.")]
-MaxTokens = Annotated[int | None, typer.Option(help="The most tokens of a reply.")]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
-Seed = Annotated[int | None, typer.Option(help="Makes the reply repeatable.")]
+from headrace.cli.columns import show_side_by_side
+from headrace.cli.connecting import (
+    DEFAULT_URL,
+    ApiKey,
+    MaxTokens,
+    Model,
+    Seed,
+    System,
+    Temperature,
+    Url,
+    connect,
+)
+from headrace.client import Stream
+from headrace.protocol.errors import HeadraceError, InvalidRequestError
 
 
 def generate(
@@ -36,7 +34,7 @@ def generate(
     temperature: Temperature = None,
     seed: Seed = None,
     model: Model = None,
-    url: Url = DEFAULT_ADDRESS,
+    url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Stream an answer. Where nothing listens on a local URL, this starts an embedded cluster."""
@@ -51,18 +49,16 @@ def generate(
         raise InvalidRequestError("--system needs the chat template, which --raw leaves out.")
     source: dict[str, Any] = {"prompt": prompt} if raw else {"messages": [*_opening(system), _user(prompt)]}
     fields = _fields(model, max_tokens, temperature, seed, context_key)
-    with _connect(url, api_key, model) as client:
-        unread = client.submit(**source, **fields, n=n)
-        try:
-            while unread:
-                if n > 1:
-                    print(f"--- {n - len(unread) + 1} of {n} ---")
-                _show(client.attach(unread[0]))
-                del unread[0]
-        finally:
-            with suppress(HeadraceError):
-                for stream_id in unread:
-                    client.cancel(stream_id)
+    with connect(url, api_key, model) as client:
+        if n == 1:
+            with client.stream(**source, **fields) as stream:
+                return _show(stream)
+        with client.fan_out(**source, **fields, n=n) as streams:
+            if sys.stdout.isatty():
+                return show_side_by_side(streams)
+            for number, stream in enumerate(streams, 1):
+                print(f"--- {number} of {n} ---")
+                _show(stream)
 
 
 def chat(
@@ -71,13 +67,13 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
     model: Model = None,
-    url: Url = DEFAULT_ADDRESS,
+    url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Talk with the model. Ctrl-C stops a reply, /reset forgets the conversation, Ctrl-D leaves."""
     fields = _fields(model, max_tokens, temperature, seed, secrets.token_hex(8))
     messages = _opening(system)
-    with _connect(url, api_key, model) as client:
+    with connect(url, api_key, model) as client:
         for line in _lines():
             if line == "/reset":
                 messages = _opening(system)
@@ -127,18 +123,3 @@ def _show(stream: Stream) -> None:
             print(piece, end="", flush=True)
     finally:
         print()
-
-
-@contextmanager
-def _connect(url: str, api_key: str | None, model: str | None) -> Iterator[Client]:
-    with ExitStack() as stack:
-        client = stack.enter_context(Client(url, api_key=api_key))
-        try:
-            client.cluster()
-        except UnavailableError as error:
-            if error.code != "not_listening" or not is_loopback(url):
-                raise
-            print(f"Nothing listens at {url}, so this starts a cluster of its own.", file=sys.stderr)
-            settings = load_settings(model=model, served_model_name=model, host="127.0.0.1", port=0)
-            client = stack.enter_context(started(settings)).client
-        yield client

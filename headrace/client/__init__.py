@@ -1,6 +1,9 @@
-"""The Python clients."""
+"""The Python clients, and jobs."""
 
-from headrace.client.asynchronous import AsyncClient, AsyncStream
-from headrace.client.blocking import Client, Stream
+from headrace.client.asynchronous import AsyncClient
+from headrace.client.blocking import Client, FanOut, Stream
+from headrace.client.fan_out import AsyncFanOut
+from headrace.client.jobs.job import Job, JobProgress
+from headrace.client.stream import AsyncStream
 
-__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
+__all__ = ["AsyncClient", "AsyncFanOut", "AsyncStream", "Client", "FanOut", "Job", "JobProgress", "Stream"]

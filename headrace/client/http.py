@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
+from headrace.client.requests import conversation
 from headrace.protocol.errors import InvalidRequestError, UnavailableError, error_for_status
 from headrace.protocol.events import Event, is_last
 
@@ -30,34 +31,32 @@ def is_loopback(url: str) -> bool:
 
 
 class HttpTransport:
-    def __init__(self, address: str, api_key: str | None) -> None:
-        try:
-            url = httpx.URL(address)
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-            raise InvalidRequestError(f"The address must look like http://HOST:PORT, not {address!r}.")
+    """A `carrier` takes the requests there in place of a TCP connection."""
+
+    def __init__(self, address: str, api_key: str | None, carrier: httpx.AsyncBaseTransport | None) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InvalidRequestError("An API key is printable ASCII.")
-        self._address, self._patience_s = address, _FIRST_PATIENCE_S
+        self._address, self.patience_s = address, _FIRST_PATIENCE_S
         self._http = httpx.AsyncClient(
-            base_url=address.rstrip("/").removesuffix("/v1"),
+            base_url="http://gateway" if carrier else _base_url(address),
+            transport=carrier,
             headers={"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
             timeout=httpx.Timeout(_REPLY_S, connect=5),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=30),
-            trust_env=not is_loopback(address),  # a proxy cannot reach this machine's loopback
+            trust_env=not (carrier or is_loopback(address)),  # a proxy cannot reach this machine's loopback
         )
 
     async def submit(self, request: dict[str, Any]) -> list[str]:
         """Submits again, under the same idempotency key, if the connection drops before the answer."""
-        request = request | {"idempotency_key": request.get("idempotency_key") or secrets.token_hex(16)}
+        key = request.get("idempotency_key") or secrets.token_hex(16)
+        request = request | {"idempotency_key": key, "messages": conversation(request.get("messages"))}
         deadline = None
         while True:
             try:
                 return list((await self.post("/v1/streams", request))["streams"])
             except UnavailableError as error:
                 if deadline is None and isinstance(error.__cause__, _DROPPED):
-                    deadline = time.monotonic() + self._patience_s
+                    deadline = time.monotonic() + self.patience_s
                 if deadline is None or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(0.2)
@@ -101,7 +100,7 @@ class HttpTransport:
                 break
             except (httpx.TransportError, UnavailableError) as error:
                 failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since > self._patience_s:
+                if time.monotonic() - failing_since > self.patience_s:
                     raise self._unreachable(error) from error
                 await asyncio.sleep(0.2)
         if last:
@@ -131,7 +130,7 @@ class HttpTransport:
         if reply.is_success and reply.headers.get("content-type", "").startswith(
             ("application/json", "text/event")
         ):
-            self._patience_s = _PATIENCE_S
+            self.patience_s = _PATIENCE_S
             return
         kind = error_for_status(reply.status_code)
         try:
@@ -147,6 +146,17 @@ class HttpTransport:
         return UnavailableError(
             f"Cannot reach {self._address}: {str(error) or type(error).__name__}", code=code
         )
+
+
+def _base_url(address: str) -> str:
+    try:
+        url = httpx.URL(address)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        message = f"The address must be http://HOST:PORT, ray://HOST:PORT or auto, not {address!r}."
+        raise InvalidRequestError(message)
+    return address.rstrip("/").removesuffix("/v1")
 
 
 def _as_data_url(value: Any) -> str:

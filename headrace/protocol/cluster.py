@@ -8,6 +8,26 @@ from headrace.protocol.blocks import context_of, hash_blocks, root_hash
 from headrace.protocol.spec import StreamSpec
 
 
+def application_name(namespace: str) -> str:
+    """In Ray Serve."""
+    return f"headrace-{namespace}"
+
+
+class Question(NamedTuple):
+    """An HTTP request that travels over Ray."""
+
+    method: str
+    url: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     """The facts of a loaded model that requests are checked against."""

@@ -1,8 +1,8 @@
-"""The bodies of requests that are answered at once: embeddings, and the tokenizer's routes."""
+"""The bodies of requests that are answered at once: embeddings, polls, and the tokenizer's routes."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictInt, model_validator
 
 from headrace.protocol.fields import Body, Count, Key, Priority, TokenIds, expecting
 from headrace.protocol.messages import Messages
@@ -30,6 +30,14 @@ class EmbeddingRequest(Body):
     cache_salt: Key | None = None
     priority: Priority | None = None
     user: str | None = None
+
+
+class PollRequest(Body):
+    after: Annotated[
+        dict[Key, Annotated[StrictInt, Field(ge=-1, lt=10**9)]],
+        Field(min_length=1, max_length=1024, fail_fast=True),
+    ]
+    wait_ms: Annotated[StrictInt, Field(ge=0, le=3000)] = 1000
 
 
 class TemplateOptions(Body):

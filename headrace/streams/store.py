@@ -47,7 +47,7 @@ class Store:
         self._scripts = {name: self.redis.register_script(script(name)) for name in names}
 
     async def ping(self) -> None:
-        await _asking(self.redis.ping())
+        await asking(self.redis.ping())
 
     async def create(self, specs: list[StreamSpec]) -> bool:
         """False if they exist."""
@@ -70,7 +70,7 @@ class Store:
         return list(first["streams"])
 
     async def exists(self, stream_id: str) -> bool:
-        return bool(await _asking(self.redis.exists(self.keyspace.keys(stream_id)[0])))
+        return bool(await asking(self.redis.exists(self.keyspace.keys(stream_id)[0])))
 
     async def lease(self, stream_ids: Iterable[str]) -> list[Orphan]:
         """Renews these leases, and takes those that have run out."""
@@ -82,9 +82,9 @@ class Store:
         """Gives a lease that has run out to each stream without one, as those from before leases are."""
         prefix, cursor = self.keyspace.channel(""), None
         while cursor != 0:
-            cursor, keys = await _asking(self.redis.scan(cursor or 0, f"{prefix}*:state", 1000))
+            cursor, keys = await asking(self.redis.scan(cursor or 0, f"{prefix}*:state", 1000))
             if ids := [key.decode().removeprefix(prefix).removesuffix(":state") for key in keys]:
-                await _asking(self.redis.zadd(self.keyspace.leases(), dict.fromkeys(ids, 0), nx=True))
+                await asking(self.redis.zadd(self.keyspace.leases(), dict.fromkeys(ids, 0), nx=True))
 
     async def order(self, replica_ids: list[str], order: Order) -> None:
         """Each replica finds it with its next report."""
@@ -104,13 +104,13 @@ class Store:
         return Claim(_parse(stream_id, version, request), attempt, last_seq, unpack_ids(ids), text_length)
 
     async def spec(self, stream_id: str) -> StreamSpec:
-        version, request = await _asking(self.redis.hmget(self.keyspace.keys(stream_id)[0], ["v", "request"]))
+        version, request = await asking(self.redis.hmget(self.keyspace.keys(stream_id)[0], ["v", "request"]))
         if request is None:
             raise _unknown(stream_id)
         return _parse(stream_id, int(version), request)
 
     async def num_tokens(self, stream_id: str) -> int:
-        return int(await _asking(self.redis.strlen(self.keyspace.keys(stream_id)[2]))) // 4
+        return int(await asking(self.redis.strlen(self.keyspace.keys(stream_id)[2]))) // 4
 
     async def read(self, stream_id: str, after: int, count: int = PAGE_EVENTS) -> Page:
         reply = await self._run("read", self._keys([stream_id]), [f"{after + 2}-0", count])
@@ -146,7 +146,7 @@ class Store:
         return [key for stream_id in stream_ids for key in self.keyspace.keys(stream_id)]
 
     async def _run(self, name: str, keys: list[str], arguments: list[Any]) -> Any:
-        return await _asking(self._scripts[name](keys, arguments))
+        return await asking(self._scripts[name](keys, arguments))
 
     async def _run_with_room(self, name: str, keys: list[str], arguments: list[Any]) -> Any:
         try:
@@ -157,11 +157,11 @@ class Store:
         is_first = not self._making_room.locked()
         async with self._making_room:
             if is_first:
-                await _asking(drop_finished_streams(self.redis, self.keyspace))
+                await asking(drop_finished_streams(self.redis, self.keyspace))
         return await self._run(name, keys, arguments)
 
 
-async def _asking(call: Any) -> Any:
+async def asking(call: Any) -> Any:
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             return await call

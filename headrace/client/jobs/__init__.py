@@ -1,0 +1,1 @@
+"""Jobs: a file of requests in, and a file of results out."""

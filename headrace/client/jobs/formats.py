@@ -1,0 +1,114 @@
+"""Reads a job's lines as JSON Lines, CSV or plain text. Each reader yields a row's line, and its fields."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+from headrace.protocol.errors import InvalidRequestError
+
+Json = dict[str, Any]
+Lines = Iterator[str]
+Parsed = Iterator[tuple[int, Json | str]]  # a string says why the row cannot be read
+
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_SEPARATORS = ",;\t|"
+_TEXT_COLUMNS = ("id", "prompt", "system", "stop", "regex", "grammar", "context_key", "cache_salt")
+_JSON_COLUMNS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "json_schema",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "ignore_eos",
+)
+_LONGEST_CELL = 8 << 20
+
+
+def guess_format(suffix: str, first_line: str) -> str:
+    """By the suffix, and else by the first line that is not blank."""
+    if suffix == ".json" and first_line.lstrip().startswith("["):
+        raise InvalidRequestError("It is a JSON array. A job takes JSON Lines: one object on each line.")
+    if suffix in _SUFFIXES or suffix == ".txt":
+        return _SUFFIXES.get(suffix, "text")
+    return "jsonl" if first_line.lstrip().startswith("{") else "csv" if _separator(first_line) else "text"
+
+
+def read_text(lines: Lines) -> Parsed:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield number, {"prompt": line.removesuffix("\n")}
+
+
+def read_jsonl(lines: Lines) -> Parsed:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                fields = json.loads(line.removeprefix("\ufeff"))  # files that were joined have several
+            except json.JSONDecodeError as error:
+                yield number, f"It is not JSON: {error.msg} at column {error.pos + 1}."
+            except (ValueError, RecursionError):
+                yield number, "It nests too deeply, or has too long a number."
+            else:
+                yield number, fields if isinstance(fields, dict) else "It is not a JSON object."
+
+
+def read_csv(lines: Lines) -> Parsed:
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    # Spreadsheets may write a line such as "sep=;" first.
+    offset, header = next((each for each in filled if not each[1].startswith("sep=")), (0, ""))
+    if not header:
+        return
+    if not (separator := _separator(header)):
+        raise InvalidRequestError(f"The header on line {offset} has no column named `prompt`.")
+    names = _names(header, separator)
+    if twice := [name for name in (*_TEXT_COLUMNS, *_JSON_COLUMNS) if names.count(name) > 1]:
+        raise InvalidRequestError(f"The header on line {offset} has `{twice[0]}` twice.")
+
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    # With one column, the program that wrote the file had no reason to quote a comma.
+    reader = csv.reader(lines, delimiter=separator if len(names) > 1 else "\0", strict=True)
+    while True:
+        number = offset + reader.line_num + 1
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            if offset + reader.line_num > number:  # so it is unknown where the next row begins
+                raise InvalidRequestError(f"A quote on line {number} is not closed properly.") from None
+            yield number, f"It is not CSV: {error}."
+            continue
+        if "".join(cells[len(names) :]).strip():
+            yield number, f"It has {len(cells)} cells, and the header has {len(names)}."
+        elif "".join(cells).strip():
+            yield number, _fields(dict(zip_longest(names, cells, fillvalue="")))
+
+
+def _separator(header: str) -> str | None:
+    fitting = (each for each in _SEPARATORS if "prompt" in _names(header, each))
+    return max(fitting, key=lambda each: len(_names(header, each)), default=None)
+
+
+def _names(header: str, separator: str) -> list[str]:
+    cells = next(csv.reader([header[:100_000]], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip().lower() for cell in cells]
+
+
+def _fields(cells: dict[str, str]) -> Json:
+    fields: Json = {name: cells[name] for name in _TEXT_COLUMNS if cells.get(name) or name == "prompt"}
+    for name in _JSON_COLUMNS:
+        if text := cells.get(name, "").strip():
+            fields[name] = text  # the cluster says what is wrong with it
+            with suppress(ValueError, RecursionError):
+                fields[name] = json.loads(text)
+    return fields
+
+
+READERS: dict[str, Callable[[Lines], Parsed]] = {"jsonl": read_jsonl, "csv": read_csv, "text": read_text}

@@ -1,0 +1,158 @@
+"""Answers every row of a file, and can be killed and run again at any moment."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from headrace.client.asynchronous import AsyncClient
+from headrace.client.blocking import Client
+from headrace.client.jobs.formats import Json
+from headrace.client.jobs.input import Input, Row, grouped
+from headrace.client.jobs.output import Output
+from headrace.client.jobs.sending import Sender
+from headrace.client.loop import wait
+from headrace.protocol.errors import InvalidRequestError, UnavailableError
+
+_RESIZE_S = 5  # since replicas come and go
+
+
+@dataclass(slots=True)
+class JobProgress:
+    """`done` includes `failed`, and the rows `kept` from an earlier run. The rest is of this run alone."""
+
+    rows: int
+    kept: int
+    done: int
+    failed: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.completion_tokens / self.seconds if self.seconds else 0.0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows:,} rows: {self.done - self.kept - self.failed:,} answered, {self.kept:,} kept, "
+            f"{self.failed:,} failed. {self.completion_tokens:,} tokens in {self.seconds:.1f} s "
+            f"({self.tokens_per_s:,.0f}/s), and {self.hit_rate:.0%} of the prompts cached."
+        )
+
+
+class Job:
+    """Checks the input (a path, or "-") and any earlier output, and locks that until it is closed."""
+
+    def __init__(self, input: str | Path, output: str | Path, format: str | None = None) -> None:
+        with ExitStack() as stack, _naming_files():
+            self._input = Input(input, format, stack)
+            self._output = Output(Path(output), self._input, stack)
+            self._output.mend()
+            self._files = stack.pop_all()
+        self.progress = self._count_kept()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def run(self, client: Client, defaults: Mapping[str, Any] | None = None, **options: Any) -> JobProgress:
+        """`arun`, blocking."""
+        return wait(self.arun(client._client, defaults, **options))
+
+    async def arun(
+        self,
+        client: AsyncClient,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        chat: bool = False,
+        system: str | None = None,
+        concurrency: int | None = None,
+        on_progress: Callable[[JobProgress], None] = lambda progress: None,
+    ) -> JobProgress:
+        """`defaults` are request fields. With `chat` or `system`, a row's `prompt` is a user message."""
+        if concurrency is not None and concurrency < 1:
+            raise InvalidRequestError("The concurrency is at least 1.", "concurrency")
+        sender = Sender(client._connection, _checked(defaults), self._input.is_openai_batch, chat, system)
+        places, asked = (await client.cluster())["router"]["places"], time.monotonic()
+        self.progress, began = self._count_kept(), asked
+        running: set[asyncio.Task[None]] = set()
+
+        async def answer(row: Row) -> None:
+            self._output.write(row.number, record := await sender.answer(row))
+            self._count(record, time.monotonic() - began)
+            on_progress(self.progress)
+
+        async def leave_at_most(count: int) -> None:
+            while len(running) > count:
+                for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    running.remove(task)
+                    task.result()
+
+        try:
+            with _naming_files():
+                self._output.mend()
+                for row in grouped(
+                    each for each in self._input.rows() if not self._output.is_done[each.number]
+                ):
+                    if time.monotonic() > asked + _RESIZE_S:
+                        with suppress(UnavailableError):
+                            places = (await client.cluster())["router"]["places"]
+                        asked = time.monotonic()
+                    await leave_at_most((concurrency or places or 1) - 1)
+                    running.add(asyncio.create_task(answer(row)))
+                await leave_at_most(0)
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+        return self.progress
+
+    def _count_kept(self) -> JobProgress:
+        kept = self._output.is_done.count(1)
+        return JobProgress(len(self._output.is_done), kept, kept)
+
+    def _count(self, record: Json, seconds: float) -> None:
+        progress = self.progress
+        usage = (record.get("response") or {"body": record})["body"].get("usage", {})
+        progress.done, progress.seconds = progress.done + 1, seconds
+        progress.failed += record.get("error") is not None
+        progress.prompt_tokens += usage.get("prompt_tokens", 0)
+        progress.completion_tokens += usage.get("completion_tokens", 0)
+        progress.cached_tokens += usage.get("prompt_tokens_details", usage).get("cached_tokens", 0)
+
+
+def _checked(defaults: Mapping[str, Any] | None) -> Json:
+    """Or every row would fail for the same cause."""
+    from pydantic import ValidationError
+
+    from headrace.protocol.fields import explain
+    from headrace.protocol.requests import StreamRequest
+
+    fields = {name: value for name, value in (defaults or {}).items() if value is not None}
+    try:
+        StreamRequest.model_validate({"messages": [{"role": "user", "content": ""}]} | fields)
+    except ValidationError as error:
+        raise InvalidRequestError(*explain(error, "Every request")) from None
+    return fields
+
+
+@contextmanager
+def _naming_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot use {error.filename or 'the output'}: {error.strerror}.") from None

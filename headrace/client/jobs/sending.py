@@ -1,0 +1,102 @@
+"""Gets one row its answer."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from headrace.client.connection import Connection
+from headrace.client.fan_out import AsyncFanOut, plan
+from headrace.client.jobs import records
+from headrace.client.jobs.formats import Json
+from headrace.client.jobs.input import Row
+from headrace.protocol.errors import (
+    AuthenticationError,
+    HeadraceError,
+    InvalidRequestError,
+    QueueFullError,
+    StreamError,
+    UnavailableError,
+)
+from headrace.protocol.events import Result
+
+PATIENCE_S = 300  # for a cluster that is unavailable
+_REPLY_S = 24 * 3600
+_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_PASSING = ("unavailable", "stream_lost", "model_changed", "not_found")  # no fault of the row's
+_MOST_LOSSES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Sender:
+    connection: Connection
+    defaults: Json
+    is_openai_batch: bool
+    chat: bool
+    system: str | None
+
+    async def answer(self, row: Row) -> Json:
+        """Its record. Raises only what would stop every other row too."""
+        failing_since, losses = None, 0
+        while True:
+            try:
+                if row.fault:
+                    raise InvalidRequestError(row.fault)
+                if self.is_openai_batch:
+                    return records.openai_batch(row, await self._call(row))
+                return records.native(row, await self._generate(row))
+            except AuthenticationError:
+                raise
+            except QueueFullError:
+                failing_since = None
+            except UnavailableError:
+                failing_since = failing_since or time.monotonic()
+                if time.monotonic() - failing_since > PATIENCE_S:
+                    raise
+            except HeadraceError as error:
+                if error.code not in _PASSING or (losses := losses + 1) > _MOST_LOSSES:
+                    return (records.openai_batch if self.is_openai_batch else records.native)(row, error)
+            await asyncio.sleep(1)
+
+    def _with_defaults(self, row: Row, fields: Json) -> Json:
+        defaults = {"priority": 1} | self.defaults
+        if "seed" in defaults:
+            defaults["seed"] += row.number
+        return defaults | {name: value for name, value in fields.items() if value is not None}
+
+    async def _generate(self, row: Row) -> list[Result]:
+        fields = {"include_timing": False} | self._with_defaults(row, row.fields) | {"emit_tokens": False}
+        prompt, messages, n = fields.pop("prompt", None), fields.pop("messages", None), fields.pop("n", 1)
+        if (prompt is None) == (messages is None):
+            raise InvalidRequestError("It needs either `prompt` or `messages`.")
+        system = fields.pop("system", self.system)
+        if isinstance(prompt, str) and prompt and (self.chat or system):
+            prompt, messages = None, prompt
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        if system and isinstance(messages, list) and messages and not _is_system(messages[0]):
+            messages = [{"role": "system", "content": system}, *messages]
+
+        requests = plan(prompt, None if messages is None else [messages], None, None, n, fields)
+        async with AsyncFanOut(self.connection, requests) as streams:
+            results = await streams.results()
+        for result in results:
+            if result.error or result.finish_reason == "cancelled":
+                raise StreamError(**result.error or {"message": "It was cancelled.", "code": "cancelled"})
+        return results
+
+    async def _call(self, row: Row) -> Json:
+        url, body = row.fields.get("url"), row.fields.get("body")
+        if url not in _URLS or not isinstance(body, dict) or row.fields.get("method", "POST") != "POST":
+            raise InvalidRequestError(f"It needs a `body` to POST, and a `url` of {', '.join(_URLS)}.")
+        if url == "/v1/embeddings":
+            body = {"priority": self.defaults.get("priority", 1)} | body
+        else:
+            body = self._with_defaults(row, body) | {"stream": False, "emit_tokens": False}
+        reply = await self.connection.transport.post(url, body, _REPLY_S)
+        if any(choice["finish_detail"] == "cancelled" for choice in reply.get("choices", ())):
+            raise StreamError("It was cancelled.", code="cancelled")
+        return reply
+
+
+def _is_system(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") == "system"

@@ -1,0 +1,115 @@
+"""Carries the HTTP routes over Ray, as unary calls on the gateway. Ray Client allows no other kind."""
+
+import asyncio
+import logging
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+import httpx
+import ray
+from ray.exceptions import AuthenticationError as RayAuthenticationError
+from ray.exceptions import RayError
+
+from headrace.protocol.cluster import Answer, Question, application_name
+from headrace.protocol.errors import AuthenticationError, HeadraceError, UnavailableError
+
+
+def join_ray(address: str, **options: Any) -> None:
+    """Unless the program has a Ray connection already. It never starts a cluster."""
+    if ray.is_initialized():
+        return
+    try:
+        ray.init(address, logging_level=logging.WARNING, **options)
+    except Exception as error:  # Ray raises many kinds
+        with suppress(Exception):
+            ray.shutdown()
+        raise _explained(address, error) from error
+
+
+def _explained(address: str, error: Exception) -> HeadraceError:
+    text = str(error).strip()
+    if isinstance(error, RayAuthenticationError) or re.search("(?i)unauthenticated|auth.*token", text):
+        return AuthenticationError(
+            f"Ray at {address} wants its token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or "
+            "RAY_AUTH_TOKEN_PATH to the cluster's token (by default in its head's ~/.ray/auth_token).",
+            code="ray_token",
+        )
+    if theirs := re.search(r"Version mismatch.*?Ray: (\S+)\s+Python: (\S+)", text, re.S):
+        return HeadraceError(
+            f"The cluster at {address} has Ray {theirs[1]} on Python {theirs[2]}, and this program has Ray "
+            f"{ray.__version__} on Python {sys.version.split()[0]}. Install ray=={theirs[1]} under that "
+            "Python, or use the cluster's HTTP address.",
+            code="ray_version",
+        )
+    return UnavailableError(f"Cannot reach Ray at {address}: {text.splitlines()[-1] if text else error!r}")
+
+
+class Bridge:
+    """Runs inside the cluster: in the caller's process, or else as an actor of a Ray Client's."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._gateway: Any = None
+
+    async def ask(self, question: Question, timeout_s: float) -> Answer | UnavailableError:
+        from ray.serve.exceptions import RayServeException
+
+        try:
+            async with asyncio.timeout(timeout_s):
+                self._gateway = self._gateway or await asyncio.to_thread(self._find_gateway)
+                call = self._gateway.remote(question)
+                try:
+                    answer: Answer = await call
+                except asyncio.CancelledError:
+                    call.cancel()
+                    raise
+            return answer
+        except UnavailableError as error:
+            return error
+        except (RayError, RayServeException, TimeoutError):
+            self._gateway = None
+            return UnavailableError("The gateway is not answering.", code="dropped")
+
+    def _find_gateway(self) -> Any:
+        from ray import serve
+        from ray.serve.exceptions import RayServeException
+
+        try:
+            return serve.get_app_handle(application_name(self._namespace)).ask
+        except RayServeException:
+            raise UnavailableError(
+                f"This Ray cluster runs no Headrace in the namespace {self._namespace!r}. Deploy one with "
+                "`headrace serve --address`, or give another namespace."
+            ) from None
+
+
+class RayCarrier(httpx.AsyncBaseTransport):
+    def __init__(self, address: str, namespace: str) -> None:
+        join_ray(address)
+        self._bridge, self._actor = Bridge(namespace), None
+        if ray.util.client.ray.is_connected():
+            self._actor = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=10_000)(Bridge).remote(
+                namespace
+            )
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        question = Question(request.method, str(request.url), dict(request.headers), await request.aread())
+        ask = self._ask_actor if self._actor else self._bridge.ask
+        answer = await ask(question, request.extensions["timeout"]["read"])
+        if isinstance(answer, UnavailableError):
+            raise httpx.ReadError(answer.message) if answer.code == "dropped" else answer
+        return httpx.Response(answer.status, headers=answer.headers, content=answer.body)
+
+    async def aclose(self) -> None:
+        self._actor = None  # Ray ends an actor that nobody refers to
+
+    async def _ask_actor(self, question: Question, timeout_s: float) -> Answer | UnavailableError:
+        assert self._actor
+        try:
+            reference = self._actor.ask.remote(question, timeout_s)
+            answer: Answer | UnavailableError = await asyncio.shield(asyncio.wrap_future(reference.future()))
+        except Exception as error:  # Ray Client raises many kinds, some of them bare
+            return UnavailableError(f"The call over Ray failed: {str(error)[-300:]}", code="dropped")
+        return answer

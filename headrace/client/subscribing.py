@@ -1,0 +1,44 @@
+"""Events straight from the cluster's Redis."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from headrace.client.http import HttpTransport
+from headrace.protocol.errors import InvalidRequestError, NotFoundError, UnavailableError
+from headrace.protocol.events import Event
+from headrace.streams.keys import Keyspace
+from headrace.streams.reader import Reader
+from headrace.streams.store import Store
+from headrace.streams.subscriber import Subscriber
+
+
+class RedisEvents:
+    def __init__(self, transport: HttpTransport, url: str) -> None:
+        try:
+            Store(Keyspace(url))
+        except (ValueError, TypeError):  # their messages may quote a piece of the password
+            raise InvalidRequestError("`redis_url` must look like redis://[:PASSWORD@]HOST:PORT.") from None
+        self._transport, self._url = transport, url
+        self._parts: tuple[Store, Subscriber] | None = None
+
+    async def events(self, stream_id: str, after: int) -> AsyncGenerator[Event, None]:
+        store, subscriber = self._parts or await self._connect()
+        if not await store.exists(stream_id):
+            raise NotFoundError(f"There is no stream {stream_id}: it has expired, or is in another Redis.")
+        async with aclosing(Reader(store, subscriber, patience_s=90).events(stream_id, after)) as events:
+            async for event in events:
+                if event.get("resumable"):
+                    raise UnavailableError(event["message"])
+                yield event
+
+    async def close(self) -> None:
+        if self._parts:
+            await self._parts[1].close()
+            await self._parts[0].redis.aclose()
+
+    async def _connect(self) -> tuple[Store, Subscriber]:
+        namespace = (await self._transport.get("/v1/cluster"))["namespace"]
+        if not self._parts:  # another reader may have got here first
+            store = Store(Keyspace(self._url, namespace))
+            self._parts = store, Subscriber(store.redis)
+        return self._parts
