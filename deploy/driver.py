@@ -89,7 +89,8 @@ def _deploy(
             )
         if name in serve.status().applications:
             raise StartupError(
-                f"The cluster already runs the Serve application {name}. Run `headrace stop`, or choose another --namespace."
+                f"The cluster already runs the Serve application {name}. "
+                "Run `headrace stop`, or choose another --namespace."
             )
         check_free(settings, live_nodes(), ray.available_resources())
         undo.append(lambda: serve.delete(name))

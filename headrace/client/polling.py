@@ -83,7 +83,8 @@ class Poller:
 
     async def _answer(self, asked: dict[str, _Question]) -> None:
         after = {stream_id: question.after for stream_id, question in asked.items()}
-        news = await self._transport.post("/v1/events", {"after": after})
+        wait_ms = 1050 - round(1000 * time.monotonic()) % 1000  # so that idle polls end together, and merge
+        news = await self._transport.post("/v1/events", {"after": after, "wait_ms": wait_ms})
         for stream_id, _, answer in asked.values():
             if answer.done():
                 continue

@@ -48,6 +48,15 @@ def test_a_stream_outlives_its_reader_until_it_is_cancelled(cluster, http):
     assert http.delete(path).json() == result
 
 
+def test_one_poll_reads_many_streams(cluster, http):
+    first, second = submit(http, n=2, max_tokens=1)
+    last = [cluster.client.attach(each).result().seq for each in (first, second)][1]
+    news = http.post("/v1/events", json={"after": {first: 1, second: last, "a:b *": -1}}).json()
+    assert [event["type"] for event in news["events"][first]] == ["tokens", "end"]
+    assert (len(news["events"]), news["ended"], news["unknown"]) == (1, [second], ["a:b *"])
+    assert http.post("/v1/events", json={"after": {}}).status_code == 400
+
+
 def test_line_separators_do_not_break_an_event():
     text = "a\u2028b\x85c\u2029"
     assert sse_data(_on_one_line(f'data: "{text}"\n\n').decode()) == [text]

@@ -1,8 +1,9 @@
 import os
+import random
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -15,9 +16,43 @@ def run(*arguments, **options):
     )
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@contextmanager
+def serving(*arguments, until="is ready", **options):
+    command = [*HEADRACE, "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    ) as server:
+        try:
+            output = ""
+            while until not in output:
+                line = server.stdout.readline()
+                assert line, output
+                output += line
+            yield server, output
+        finally:
+            server.terminate()
+
+
+def on_a_terminal(*arguments):
+    """All that it writes."""
+    ours, theirs = os.openpty()
+    environment, screen = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}, b""
+    with subprocess.Popen([*HEADRACE, *map(str, arguments)], stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        with suppress(OSError):
+            while data := os.read(ours, 1 << 16):
+                screen += data
+    os.close(ours)
+    return screen.decode()
+
+
+def free_ports(count):
+    """Between the ranges from which Ray's workers and the kernel choose, so nothing takes them meanwhile."""
+    ports = []
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(24000, 32000))) as probe:
+            ports = list({*ports, probe.getsockname()[1]})
+    return ports
 
 
 def survivors(processes):

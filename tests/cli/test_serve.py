@@ -5,35 +5,16 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from headrace import Client
-from headrace.deploy.environment import private_ray_environment
-from headrace.deploy.processes import end_session
-from tests.cli.running import HEADRACE, free_port, run, survivors
+from tests.cli.running import run, serving, survivors
+from tests.ray_head import ray_head
 from tests.serving import eventually
-
-
-@contextmanager
-def serving(*arguments, until="is ready", **options):
-    command = [*HEADRACE, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    ) as server:
-        try:
-            output = ""
-            while until not in output:
-                line = server.stdout.readline()
-                assert line, output
-                output += line
-            yield server, output
-        finally:
-            server.terminate()
 
 
 def connections(processes):
@@ -90,6 +71,7 @@ def test_the_usual_mistakes_are_one_line_before_ray_starts(tmp_path):
             (["--redis-url", "hunter2"], "must look like redis://"),
             (["--address", closed], "Cannot reach Ray"),
             (["--host", "0.0.0.0"], "needs --api-key"),
+            (["--detach"], "needs --address and --redis-url"),
             (["--replicas", "two"], "`replicas` is invalid"),
         ]
         for arguments, cause in mistakes:
@@ -99,31 +81,13 @@ def test_the_usual_mistakes_are_one_line_before_ray_starts(tmp_path):
 
 
 @pytest.fixture
-def ray_head():
-    """A head on loopback that offers a GPU, and the environment that reaches it."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        environment = private_ray_environment(Path(folder))
-        ray, port = [sys.executable, "-m", "ray.scripts.scripts"], free_port()
-        subprocess.run(
-            [*ray, "get-auth-token", "--generate"], env=environment, check=True, capture_output=True
-        )
-        options = [
-            f"--port={port}",
-            "--num-gpus=1",
-            "--include-dashboard=false",
-            "--object-store-memory=100000000",
-        ]
-        options += [f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0"]
-        head = subprocess.Popen([*ray, "start", "--head", *options], env=environment, start_new_session=True)
-        try:
-            assert head.wait(180) == 0
-            yield f"127.0.0.1:{port}", environment
-        finally:
-            end_session(head.pid)
+def head():
+    with ray_head("--num-gpus=1", "--include-dashboard=false") as head:
+        yield head
 
 
-def test_an_existing_cluster_lends_its_gpu_and_outlives_the_deployment(smollm, redis_url, ray_head):
-    address, environment = ray_head
+def test_an_existing_cluster_lends_its_gpu_and_outlives_the_deployment(smollm, redis_url, head):
+    address, environment = head.address, head.environment
     program = f"import ray; ray.init({address!r}); print('free', ray.available_resources().get('GPU', 0))"
 
     def free_gpus():

@@ -1,4 +1,4 @@
-from tests.cli.running import run
+from tests.cli.running import on_a_terminal, run
 from tests.serving import user
 
 GREEDY = ["--temperature", 0, "--max-tokens", 10]
@@ -20,6 +20,15 @@ def test_generate_several_raw(cluster):
     ).stdout
     first, second = (cluster.client.generate("The sea", seed=seed, max_tokens=5).text for seed in (1, 2))
     assert output == f"--- 1 of 2 ---\n{first}\n--- 2 of 2 ---\n{second}\n"
+
+
+def test_on_a_terminal_several_answers_stand_side_by_side(cluster):
+    screen = on_a_terminal(
+        "generate", "The capital of France is", "--raw", "-n", 4, "--url", cluster.url, *GREEDY
+    )
+    assert screen.splitlines()[-1].count("│") == 3 and any(
+        line.count("Paris") == 4 for line in screen.splitlines()
+    )
 
 
 def test_chat_keeps_the_conversation_and_survives_a_refusal(cluster):

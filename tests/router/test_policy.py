@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -54,6 +55,14 @@ def test_the_search_finds_the_cheapest_replica_that_has_room(states):
         if view.num_open < 4:
             costs[view] = view.pending_tokens + STREAM_COST * view.num_open - UNCACHED_WEIGHT * 16 * depth
     assert costs.get(Policy().choose(stream, views)) == min(costs.values(), default=None)
+
+
+def test_bulk_work_waits_for_the_replica_that_has_its_prefix_but_not_for_ever():
+    policy, views, bulk = Policy(), replicas(), replace(ticket(range(2048)), priority=1)
+    while policy.choose(bulk, views):
+        place(policy, views, bulk)
+    assert [view.num_open for view in views] == [48, 0]
+    assert policy.choose(bulk, views, waited_s=60) is views[1]
 
 
 def test_bulk_work_leaves_places_free():

@@ -1,0 +1,86 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.cli.running import HEADRACE, on_a_terminal, run
+from tests.serving import MODEL, eventually, user
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+def jsonl(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read(out, key="id"):
+    records = [json.loads(line) for line in out.read_text().splitlines()]
+    assert len({record[key] for record in records}) == len(records)
+    return {record[key]: record for record in records}
+
+
+def test_one_bad_row(cluster, out):
+    rows = jsonl(
+        {"id": "a", "prompt": "The sea"}, {"prompt": "word " * 2000}, {"messages": user("Hi"), "n": 2}
+    )
+    done = run("fanout", "-", "-o", out, "--url", cluster.url, "--max-tokens", 4, "--seed", 10, input=rows)
+    assert (done.returncode, done.stderr.count("\n")) == (
+        3,
+        1,
+    ) and "2 answered, 0 kept, 1 failed" in done.stderr
+    records, expected = read(out), cluster.client.generate("The sea", seed=10, max_tokens=4)
+    assert [records["a"][name] for name in ("text", "finish_reason", "seed")] == [expected.text, "length", 10]
+    assert records["a"]["usage"]["completion_tokens"] == 4
+    assert records[2]["error"]["message"].startswith("Line 2: The prompt has")
+    assert [choice["seed"] for choice in records[3]["choices"]] == [12, 13]
+
+
+def test_openais_batch_format(cluster, out):
+    def row(custom_id, url, **body):
+        return {
+            "custom_id": custom_id,
+            "method": "POST",
+            "url": f"/v1/{url}",
+            "body": {"model": MODEL, **body},
+        }
+
+    rows = jsonl(
+        row("chat", "chat/completions", messages=user("Hi"), max_tokens=3, temperature=0),
+        row("text", "completions", prompt="Hi", max_tokens=2, stream=True, logprobs=1),
+        row("vector", "embeddings", input="Hi", dimensions=4),
+        row("elsewhere", "streams", prompt="Hi"),
+    )
+    assert run("fanout", "-", "-o", out, "--url", cluster.url, input="{oops\n" + rows).returncode == 3
+    records = read(out, "custom_id")
+    assert all(record.keys() == {"id", "custom_id", "response", "error"} for record in records.values())
+    assert {name for name, record in records.items() if record["error"]} == {1, "elsewhere"}
+    chat, text, vector = (records[name]["response"]["body"] for name in ("chat", "text", "vector"))
+    expected = cluster.client.chat("Hi", max_tokens=3, temperature=0).text
+    assert chat["choices"][0]["message"]["content"] == expected
+    assert len(text["choices"][0]["logprobs"]["tokens"]) == 2 and len(vector["data"][0]["embedding"]) == 4
+
+
+def test_a_job_that_is_killed_goes_on_where_it_was(cluster, out, tmp_path):
+    (input := tmp_path / "in.csv").write_text("Prompt\n" + "".join(f"Count to {i}\n" for i in range(24)))
+    arguments = ["fanout", input, "-o", out, "--url", cluster.url, "--max-tokens", 3, "--chat"]
+    with subprocess.Popen([*HEADRACE, *map(str, arguments), "--concurrency", "2"]) as job:
+        eventually(lambda: out.exists() and out.read_bytes().count(b"\n") >= 2)
+        job.kill()
+    before = out.read_text()
+    out.write_text(before + before[:30])
+    screen = on_a_terminal(*arguments)
+    assert f"{before.count(chr(10))} kept" in screen and "24/24" in screen and "% cached" in screen
+    assert out.read_text().startswith(before) and sorted(read(out)) == list(range(2, 26))
+    assert run(*arguments[:4], "--url", "http://unused.invalid").returncode == 0
+
+
+def test_a_bad_default_is_one_line_and_no_row(cluster, out):
+    done = run("fanout", "-", "-o", out, "--url", cluster.url, "--fields", '{"top_q": 1}', input="Hi\n")
+    assert (done.returncode, done.stderr, out.read_text()) == (
+        1,
+        "headrace: `top_q` is unknown or not supported.\n",
+        "",
+    )
