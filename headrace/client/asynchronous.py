@@ -68,9 +68,8 @@ class AsyncClient:
         """One stream, submitted when it is first awaited, entered or read."""
         if is_many(prompt) or fields.get("n") not in (None, 1):
             raise InvalidRequestError("This gives one stream. For several, use fan_out() or submit().")
-        return AsyncStream(
-            self._transport, self._connection.events, {"prompt": prompt, "messages": messages, **fields}
-        )
+        request = {"prompt": prompt, "messages": messages, **fields}
+        return AsyncStream(self._transport, request, source=self._connection.events)
 
     def fan_out(
         self,
@@ -97,7 +96,7 @@ class AsyncClient:
 
     def attach(self, stream_id: str, after: int = -1) -> AsyncStream:
         """Reads a stream from its start, or from the event after the seq `after`."""
-        return AsyncStream(self._transport, self._connection.events, stream_id=stream_id, after=after)
+        return AsyncStream(self._transport, None, stream_id, after, self._connection.events)
 
     async def cancel(self, stream_id: str) -> None:
         await self._transport.cancel(stream_id)

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -18,10 +18,11 @@ _PER_REQUEST = 256
 _AT_ONCE = 16  # calls that submit or cancel
 
 
-def plan(
-    prompt: Any, messages: Any, context: str | None, questions: Sequence[str] | None, n: int, fields: Json
-) -> list[Json]:
+def plan(prompt: Any, messages: Any, context: str | None, questions: Any, n: int, fields: Json) -> list[Json]:
     """The requests. Stream `i` of the whole has the seed `seed + i`."""
+    prompt, messages, questions = (
+        each.tolist() if hasattr(each, "tolist") else each for each in (prompt, messages, questions)
+    )
     if [prompt, messages, questions].count(None) != 2 or (context is None) != (questions is None):
         raise InvalidRequestError("Give one of `prompt`, `messages`, and `context` with `questions`.")
     if questions is not None:
@@ -113,7 +114,9 @@ class AsyncFanOut:
 
     async def results(self) -> list[Result]:
         """In order. A stream that failed has `error` set."""
-        return await asyncio.shield(asyncio.gather(*await self._read()))
+        if readers := await self._read():
+            await asyncio.wait(readers)
+        return [reader.result() for reader in readers]
 
     async def first(self, count: int = 1) -> list[Result]:
         """The first `count` to finish without an error, if as many do. Cancels the rest."""
@@ -140,6 +143,7 @@ class AsyncFanOut:
         for reader in self._readers:
             reader.cancel()
         await asyncio.gather(*self._readers, return_exceptions=True)
+        self._readers = []  # reading again goes on from where they were
 
     def _submitted(self) -> list[AsyncStream]:
         if len(self._streams) < len(self):
@@ -162,7 +166,9 @@ class AsyncFanOut:
         await asyncio.gather(*(submit(*each) for each in enumerate(self._requests)))
         ids = [stream_id for _, each in sorted(accepted.items()) for stream_id in each]
         transport, events = self._connection.transport, self._connection.shared_events
-        streams = [AsyncStream(transport, events, stream_id=id, index=index) for index, id in enumerate(ids)]
+        streams = [
+            AsyncStream(transport, stream_id=id, source=events, index=index) for index, id in enumerate(ids)
+        ]
         if refusals:
             with suppress(HeadraceError):
                 await self._cancel(streams)

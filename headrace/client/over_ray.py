@@ -110,6 +110,12 @@ class RayCarrier(httpx.AsyncBaseTransport):
         try:
             reference = self._actor.ask.remote(question, timeout_s)
             answer: Answer | UnavailableError = await asyncio.shield(asyncio.wrap_future(reference.future()))
+        except asyncio.CancelledError:
+            with suppress(Exception):
+                await asyncio.to_thread(ray.cancel, reference)
+            raise
+        except UnavailableError as error:  # Ray Client raises one that is returned
+            return error
         except Exception as error:  # Ray Client raises many kinds, some of them bare
             return UnavailableError(f"The call over Ray failed: {str(error)[-300:]}", code="dropped")
         return answer

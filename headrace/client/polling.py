@@ -1,13 +1,14 @@
 """Events by a long poll, one for all the streams that are being read."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncGenerator
 from itertools import islice
 from typing import NamedTuple
 
 from headrace.client.http import HttpTransport
-from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableError
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, NotFoundError, UnavailableError
 from headrace.protocol.events import Event, is_last, lost_event
 
 _GATHER_S = 0.004  # in which the readers that the last poll served come back
@@ -28,7 +29,12 @@ class Poller:
         self._is_due = False
 
     async def events(self, stream_id: str, after: int) -> AsyncGenerator[Event, None]:
-        event = failing_since = None
+        # Or the poll would be refused, for all its streams.
+        if not re.fullmatch("-1|[0-9]{1,9}", str(after)):
+            raise InvalidRequestError("`after` must be an event's seq.", "after")
+        if not re.fullmatch("[0-9a-f]{32}", stream_id):
+            raise NotFoundError("There is no such stream: an id has 32 hexadecimal digits.")
+        after, event, failing_since = int(after), None, None
         while not (event and is_last(event)):
             self._ask([question := _Question(stream_id, after, asyncio.Future())])
             try:

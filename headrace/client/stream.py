@@ -19,14 +19,15 @@ class AsyncStream:
     def __init__(
         self,
         transport: HttpTransport,
-        source: Events,
         request: dict[str, Any] | None = None,
         stream_id: str = "",
         after: int = -1,
+        source: Events | None = None,
         index: int | None = None,
     ) -> None:
         """Clients make these. `index` is its place in a fan-out."""
-        self._transport, self._source, self._request, self._index = transport, source, request, index
+        self._transport, self._request, self._index = transport, request, index
+        self._source = source or transport.events
         self._submitting: asyncio.Task[None] | None = None
         self._result = Result(stream_id, seq=after)
         self._after, self._positions = after, Positions()

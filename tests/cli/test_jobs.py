@@ -1,10 +1,11 @@
 import json
+import signal
 import subprocess
 
 import pytest
 
 from tests.cli.running import HEADRACE, on_a_terminal, run
-from tests.serving import MODEL, eventually, user
+from tests.serving import MODEL, eventually, is_idle, user
 
 
 @pytest.fixture
@@ -75,6 +76,18 @@ def test_a_job_that_is_killed_goes_on_where_it_was(cluster, out, tmp_path):
     assert f"{before.count(chr(10))} kept" in screen and "24/24" in screen and "% cached" in screen
     assert out.read_text().startswith(before) and sorted(read(out)) == list(range(2, 26))
     assert run(*arguments[:4], "--url", "http://unused.invalid").returncode == 0
+
+
+def test_ctrl_c_is_quiet_and_cancels_the_rows(cluster, out, tmp_path):
+    (input := tmp_path / "in.jsonl").write_text(jsonl(*[{"prompt": "Hi", "ignore_eos": True}] * 3))
+    command = [*HEADRACE, "fanout", input, "-o", out, "--url", cluster.url]
+    eventually(lambda: is_idle(cluster.client))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        eventually(lambda: cluster.client.cluster()["router"]["open"] == 3)
+        job.send_signal(signal.SIGINT)
+        assert "Traceback" not in job.stderr.read() and job.wait() != 0
+    eventually(lambda: is_idle(cluster.client), timeout=5)
+    assert out.read_text() == ""
 
 
 def test_a_bad_default_is_one_line_and_no_row(cluster, out):

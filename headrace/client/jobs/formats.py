@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import zip_longest
@@ -29,16 +30,21 @@ _JSON_COLUMNS = (
     "frequency_penalty",
     "ignore_eos",
 )
+_COLUMN_NAME = re.compile(r"[\w.-]*( [\w.-]+)?")
 _LONGEST_CELL = 8 << 20
 
 
 def guess_format(suffix: str, first_line: str) -> str:
     """By the suffix, and else by the first line that is not blank."""
-    if suffix == ".json" and first_line.lstrip().startswith("["):
+    if suffix not in (".csv", ".tsv", ".jsonl") and re.match(r"\s*\[\s*(\{|$)", first_line):
         raise InvalidRequestError("It is a JSON array. A job takes JSON Lines: one object on each line.")
-    if suffix in _SUFFIXES or suffix == ".txt":
-        return _SUFFIXES.get(suffix, "text")
-    return "jsonl" if first_line.lstrip().startswith("{") else "csv" if _separator(first_line) else "text"
+    if suffix in _SUFFIXES:
+        return _SUFFIXES[suffix]
+    if re.match(r'\s*\{\s*"' if suffix == ".txt" else r"\s*\{", first_line):
+        return "jsonl"
+    separator = _separator(first_line)
+    is_header = separator and all(map(_COLUMN_NAME.fullmatch, _names(first_line, separator)))
+    return "csv" if is_header or first_line.startswith("sep=") else "text"
 
 
 def read_text(lines: Lines) -> Parsed:
@@ -51,7 +57,7 @@ def read_jsonl(lines: Lines) -> Parsed:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                fields = json.loads(line.removeprefix("\ufeff"))  # files that were joined have several
+                fields = json.loads(line)
             except json.JSONDecodeError as error:
                 yield number, f"It is not JSON: {error.msg} at column {error.pos + 1}."
             except (ValueError, RecursionError):
@@ -74,7 +80,8 @@ def read_csv(lines: Lines) -> Parsed:
 
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     # With one column, the program that wrote the file had no reason to quote a comma.
-    reader = csv.reader(lines, delimiter=separator if len(names) > 1 else "\0", strict=True)
+    delimiter = separator if len(names) > 1 else "\0"
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{separator} " in header)
     while True:
         number = offset + reader.line_num + 1
         try:
@@ -85,9 +92,13 @@ def read_csv(lines: Lines) -> Parsed:
                 raise InvalidRequestError(f"A quote on line {number} is not closed properly.") from None
             yield number, f"It is not CSV: {error}."
             continue
+        if delimiter == "\t" and any(
+            "\t" in cell and "\n" in cell for cell in cells
+        ):  # it has swallowed rows
+            raise InvalidRequestError(f"A quote on line {number} is not closed in its own row.")
         if "".join(cells[len(names) :]).strip():
             yield number, f"It has {len(cells)} cells, and the header has {len(names)}."
-        elif "".join(cells).strip():
+        elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
             yield number, _fields(dict(zip_longest(names, cells, fillvalue="")))
 
 

@@ -39,15 +39,16 @@ class Input:
             raise InvalidRequestError(f"The format is one of {', '.join(READERS)}, not {format!r}.")
         self.name = "Standard input" if path == "-" else str(path)
         # Bytes that are not UTF-8 fail their own row only.
-        self._file = stack.enter_context(io.TextIOWrapper(_open(path), "utf-8-sig", "surrogateescape"))
+        self._file = stack.enter_context(io.TextIOWrapper(_open(path), "utf-8", "surrogateescape"))
         self.digests = array("Q")
-        self.is_openai_batch = False
+        self.is_openai_batch: bool | None = None  # as the first row that asks for anything is
         try:
             first = next((line for line in self._lines() if line.strip()), "")
             self._read = READERS[format or guess_format(Path(path).suffix.lower(), first)]
             for row in self._rows():
                 self.digests.append(row.digest)
-                self.is_openai_batch |= "body" in row.fields and "url" in row.fields
+                if self.is_openai_batch is None and row.fields.keys() & {"prompt", "messages", "body"}:
+                    self.is_openai_batch = not row.fields.keys() & {"prompt", "messages"}
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{self.name}: {error.message}") from None
 
@@ -70,7 +71,7 @@ class Input:
         for number, line in enumerate(self._file, 1):
             if "\0" in line:
                 raise InvalidRequestError(f"Line {number} has a zero byte, as UTF-16 does. Save it as UTF-8.")
-            yield line
+            yield line.removeprefix("\ufeff")  # files that were joined have several
 
 
 def _open(path: str | Path) -> IO[bytes]:

@@ -67,7 +67,8 @@ class Job:
         self.close()
 
     def close(self) -> None:
-        self._files.close()
+        with _naming_files():
+            self._files.close()
 
     def run(self, client: Client, defaults: Mapping[str, Any] | None = None, **options: Any) -> JobProgress:
         """`arun`, blocking."""
@@ -86,7 +87,9 @@ class Job:
         """`defaults` are request fields. With `chat` or `system`, a row's `prompt` is a user message."""
         if concurrency is not None and concurrency < 1:
             raise InvalidRequestError("The concurrency is at least 1.", "concurrency")
-        sender = Sender(client._connection, _checked(defaults), self._input.is_openai_batch, chat, system)
+        sender = Sender(
+            client._connection, _checked(defaults), bool(self._input.is_openai_batch), chat, system
+        )
         places, asked = (await client.cluster())["router"]["places"], time.monotonic()
         self.progress, began = self._count_kept(), asked
         running: set[asyncio.Task[None]] = set()

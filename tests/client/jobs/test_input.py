@@ -14,6 +14,8 @@ FILES = {
     "one column.csv": "Prompt\nHello, world\n밤 🦉\u2028é\n",
     "semicolons.CSV": 'sep=;\nNote; "PROMPT"\nx;Hello, world\n;\n;밤 🦉\u2028é\n',
     "tabs": "note\tprompt\nx\tHello, world\ny\t밤 🦉\u2028é\n",
+    "spaces.txt": 'note, prompt\nx, "Hello, world"\n\ufeffnote, prompt\ny, 밤 🦉\u2028é\n',
+    "hint": "sep=;\nprompt;note\nHello, world\n밤 🦉\u2028é\n",
     "objects": '{"prompt": "Hello, world"}\n{"prompt": "밤 🦉\u2028é"}',
     "lines": "Hello, world\n밤 🦉\u2028é",
 }
@@ -34,6 +36,10 @@ def read(tmp_path):
 def test_a_file_as_people_save_it_gives_the_same_rows(read, name, ending):
     rows = read(name, FILES[name].replace("\n", ending).encode("utf-8-sig"))
     assert [(row.fields, row.fault) for row in rows] == [({"prompt": each}, "") for each in PROMPTS]
+
+
+def test_a_sentence_is_no_header(read):
+    assert len(read("piped", "Define: late, prompt, early\nRed, green, blue\n")) == 2
 
 
 def test_a_csv_row_has_its_id_its_fields_and_its_first_line(read):
@@ -71,7 +77,8 @@ def test_a_bad_row_is_alone(read, name, bad, cause):
         ("a.csv", "\nid,text\n1,a\n", "line 2 has no column named `prompt`"),
         ("a.csv", "prompt,Prompt\n", "twice"),
         ("a.csv", 'prompt\na\n"b\nc\n', "quote on line 3"),
-        ("a.json", '[\n{"prompt": "a"}\n]', "JSON array"),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\tA nail of 5"\n', "quote on line 2"),
+        ("piped", '[\n{"prompt": "a"}\n]', "JSON array"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_whole(read, name, content, cause):
