@@ -26,6 +26,15 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile("quick")  # pytest --hypothesis-profile=thorough overrides this
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all the tests that share a cluster, or a module's fixtures."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else item.path.stem)
+        )
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory) -> Path:
     """The folder of a random Llama with the sizes of `TINY_LLAMA`. Shared: copy it before changing it."""

@@ -36,7 +36,7 @@ class AsyncClient:
         api_key = api_key or os.environ.get("HEADRACE_API_KEY")
         namespace = namespace or os.environ.get("HEADRACE_NAMESPACE") or "default"
         self.address = address
-        self._options = {"api_key": api_key, "redis_url": redis_url, "namespace": namespace}
+        self._options: dict[str, Any] = {"api_key": api_key, "redis_url": redis_url, "namespace": namespace}
         self._connection = Connection(address, api_key, redis_url, namespace)
         self._transport = self._connection.transport
 
