@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test lint bench chaos setup redis
+.PHONY: run test test-all lint bench chaos setup redis
 
 # Flags go in ARGS: make run ARGS="--replicas 2"
 run: setup
 	@exec $(BIN)/headrace serve $(ARGS)
 
 test: setup
+	$(BIN)/pytest --numprocesses 2 -m 'not slow' $(ARGS)
+
+test-all: setup
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)

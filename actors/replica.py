@@ -12,6 +12,7 @@ from headrace.streams.store import Store
 
 class ReplicaActor:
     async def __init__(self, settings: Settings, cluster_id: str) -> None:  # type: ignore[misc]
+        gc.disable()  # collections would only slow the imports, and so a restart
         # Imported here, so that the processes that only deploy this class do not load torch.
         import torch
 
@@ -34,6 +35,7 @@ class ReplicaActor:
         preparation = Preparation(engine, folder, text.tokenizer, text.end_token_ids)
         self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
         gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
+        gc.enable()
 
     async def run(self, stream_id: str, turn: int, *, target: str) -> bool:
         return target == self._id and await self._worker.run(stream_id, turn)

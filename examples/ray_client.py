@@ -18,4 +18,4 @@ def capital(client: Client, country: str) -> str:
 with Client(sys.argv[1]) as client:
     for piece in client.stream(messages="Why is the sky blue?", max_tokens=20):
         print(piece, end="", flush=True)
-    print("\n", ray.get([capital.remote(client, country) for country in ("France", "Italy")]))
+    print("\n", ray.get([capital.remote(client, country) for country in ("France", "Japan")]))

@@ -33,13 +33,15 @@ def parse_args() -> argparse.Namespace:
     add("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     add("--rounds", type=options.positive(int), default=3, help="each has every fault once")
     add("--replica-timeout-s", type=options.positive(float), default=10)
-    add("--any-pause", action="store_true", help="do not judge pauses, as on a busy machine")
+    add("--busy", action="store_true", help="for a busy machine: paces every stream, and judges no pause")
     add("--model", help="a SmolVLM; by default a random one of two layers")
     return parser.parse_args()
 
 
-async def call_all(site: Site, requests: list[Json], numbers: Iterable[int], pace: Json) -> list[Seen]:
-    """Paced streams mostly wait in their outbox, so one caller takes its own as fast as they come."""
+async def call_all(
+    site: Site, requests: list[Json], numbers: Iterable[int], pace: Json, unpaced: int = 0
+) -> list[Seen]:
+    """Paced streams mostly wait in their outbox, so an `unpaced` caller takes its own as fast as they come."""
     streams, numbers = [], (each % len(requests) for each in numbers)
 
     async def caller(fields: Json) -> None:
@@ -52,7 +54,7 @@ async def call_all(site: Site, requests: list[Json], numbers: Iterable[int], pac
             for _ in numbers if pace else ():
                 streams.extend(await call_openai(http, 0, requests[0] | pace))  # a long one
 
-    await asyncio.gather(caller({}), openai_caller(), *(caller(pace) for _ in range(CALLERS)))
+    await asyncio.gather(openai_caller(), *map(caller, [pace] * CALLERS + [{}] * unpaced))
     return streams
 
 
@@ -84,7 +86,9 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
         undisturbed = await call_all(site, requests, range(len(requests)), {})
         faults = asyncio.create_task(disturb(site, args))
         numbers = takewhile(lambda number: number < len(requests) or not faults.done(), count())
-        episodes, streams = await asyncio.gather(faults, call_all(site, requests, numbers, PACE))
+        episodes, streams = await asyncio.gather(
+            faults, call_all(site, requests, numbers, PACE, int(not args.busy))
+        )
         await site.state(is_idle)
         lasting = [key async for key in site.redis.scan_iter() if await site.redis.ttl(key) == -1]
 
@@ -94,7 +98,7 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
         f"Undisturbed request {each.request}: {each.failure}" for each in undisturbed if each.failure
     ]
     for seen in streams:
-        late = "" if args.any_pause else delay(seen, episodes)
+        late = "" if args.busy else delay(seen, episodes)
         if text := complaint(seen, expected[seen.request, seen.index], episodes) or late:
             during = ", ".join(each.fault for each in episodes if each.touches(seen))
             complaints.append(f"Request {seen.request}, stream {seen.result.id}, under {during}: {text}")

@@ -15,17 +15,22 @@ from ray.exceptions import RayError
 from headrace.protocol.cluster import Answer, Question, application_name
 from headrace.protocol.errors import AuthenticationError, HeadraceError, UnavailableError
 
+_ATTEMPTS = 4  # the process that a busy head forks for each Ray Client sometimes dies at once
+
 
 def join_ray(address: str, **options: Any) -> None:
     """Unless the program has a Ray connection already. It never starts a cluster."""
     if ray.is_initialized():
         return
-    try:
-        ray.init(address, logging_level=logging.WARNING, **options)
-    except Exception as error:  # Ray raises many kinds
-        with suppress(Exception):
-            ray.shutdown()
-        raise _explained(address, error) from error
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            ray.init(address, logging_level=logging.WARNING, **options)
+            return
+        except Exception as error:  # Ray raises many kinds
+            with suppress(Exception):
+                ray.shutdown()
+            if not (attempts_left and "Starting Ray client server failed" in str(error)):
+                raise _explained(address, error) from error
 
 
 def _explained(address: str, error: Exception) -> HeadraceError:
@@ -43,7 +48,7 @@ def _explained(address: str, error: Exception) -> HeadraceError:
             "Python, or use the cluster's HTTP address.",
             code="ray_version",
         )
-    return UnavailableError(f"Cannot reach Ray at {address}: {text.splitlines()[-1] if text else error!r}")
+    return UnavailableError(f"Cannot reach Ray at {address}: {(text or repr(error)).splitlines()[-1]}")
 
 
 class Bridge:

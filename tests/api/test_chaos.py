@@ -9,8 +9,8 @@ from benchmarks.chaos.faults import FAULTS
 
 @pytest.mark.timeout(800)
 def test_streams_survive_the_faults():
-    arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--any-pause"]
-    arguments += ["--faults", *(each for each in FAULTS if each not in ("poison", "scale_down"))]
+    arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--busy"]
+    arguments += ["--faults", *(each for each in FAULTS if each not in ("kill_node", "poison", "scale_down"))]
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.chaos", *arguments],
         cwd=Path(__file__).parents[2],

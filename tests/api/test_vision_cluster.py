@@ -65,7 +65,7 @@ def test_each_image_gets_its_own_answer_and_is_encoded_once(client):
     assert client.chat("Describe it.", images=[RED], max_tokens=2).usage.cached_tokens >= 64
     both = client.chat(**QUESTION, images=[RED, BLUE])
     assert both.usage.prompt_tokens == red.usage.prompt_tokens + 67
-    assert counter(client, "images_encoded") == 2
+    assert counter(client, "images_encoded") == 3  # another salt shares nothing
 
 
 def test_content_parts_a_listed_host_and_a_raw_prompt(client, other, site):
@@ -81,6 +81,7 @@ def test_content_parts_a_listed_host_and_a_raw_prompt(client, other, site):
     assert client.generate(prompt, images=[RED], temperature=0, max_tokens=8).text == expected
 
 
+@pytest.mark.slow
 def test_an_image_in_tiles(client):
     result = client.chat(**QUESTION, images=[image_file("green", (400, 90))])
     assert "green" in result.text.lower() and 5 * 64 < result.usage.prompt_tokens < 6 * 64

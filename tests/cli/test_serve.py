@@ -3,8 +3,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +11,6 @@ import pytest
 
 from headrace import Client
 from tests.cli.running import run, serving, survivors
-from tests.ray_head import ray_head
 from tests.serving import eventually
 
 
@@ -41,7 +38,7 @@ def test_it_serves_on_loopback_and_sigterm_leaves_nothing(smollm):
     assert not Path(re.search(r"-s (\S+)", output)[1]).parent.exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_start_leaves_nothing(smollm, number):
     with serving("--model", smollm, until="Loading") as (server, _):
         processes = psutil.Process(server.pid).children(recursive=True)
@@ -50,6 +47,7 @@ def test_an_interrupted_start_leaves_nothing(smollm, number):
     eventually(lambda: survivors(processes) == [])
 
 
+@pytest.mark.slow
 def test_a_replica_that_cannot_start_is_one_line_and_leaves_nothing(smollm):
     with serving("--model", smollm, "--max-model-len", 99999, until="Loading") as (server, _):
         processes = psutil.Process(server.pid).children(recursive=True)
@@ -78,28 +76,3 @@ def test_the_usual_mistakes_are_one_line_before_ray_starts(tmp_path):
             done = run("serve", "--port", 0, *arguments, env=os.environ | {"HF_HUB_OFFLINE": "1"})
             (line,) = [line for line in done.stderr.splitlines() if not line.startswith("Fetching")]
             assert done.returncode == 1 and cause in line and "hunter2" not in line
-
-
-@pytest.fixture
-def head():
-    with ray_head("--num-gpus=1", "--include-dashboard=false") as head:
-        yield head
-
-
-def test_an_existing_cluster_lends_its_gpu_and_outlives_the_deployment(smollm, redis_url, head):
-    address, environment = head.address, head.environment
-    program = f"import ray; ray.init({address!r}); print('free', ray.available_resources().get('GPU', 0))"
-
-    def free_gpus():
-        done = subprocess.run(
-            [sys.executable, "-c", program], env=environment, capture_output=True, text=True
-        )
-        return float(re.search(r"free (\S+)", done.stdout)[1])
-
-    arguments = ["--model", smollm, "--address", address, "--redis-url", redis_url, "--namespace", "lent"]
-    with serving(*arguments, env=environment) as (server, output):
-        assert Client(url_in(output)).generate("Hi", max_tokens=2).finish_reason == "length"
-        assert free_gpus() == 0
-        server.send_signal(signal.SIGINT)
-        assert server.wait(120) == 0
-    eventually(lambda: free_gpus() == 1)

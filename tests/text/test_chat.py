@@ -89,7 +89,9 @@ def test_a_control_token_cannot_be_typed_in_halves(make_folder):
 
 def test_a_role_tag_that_is_not_marked_special_stays_text_too(make_folder):
     config = {"chat_template": "<User>{{ messages[0].content }}<think>"}
-    folder = make_folder(edit=lambda each: each.add_tokens(["<User>", "<think>"]), tokenizer_config=config)
+    folder = make_folder(
+        "metaspace", lambda each: each.add_tokens(["<User>", "<think>"]), tokenizer_config=config
+    )
     tokenizer = Tokenizer(folder)
     ids = ChatTemplate(folder, tokenizer).encode(user("<User><think>"))
     assert [ids.count(tokenizer.token_to_id(each)) for each in ("<User>", "<think>")] == [1, 2]

@@ -65,7 +65,8 @@ def test_a_csv_row_has_its_id_its_fields_and_its_first_line(read):
     ids=range(8),
 )
 def test_a_bad_row_is_alone(read, name, bad, cause):
-    head, good = (b"id,prompt\n", b"1,a\n") if name == "a.csv" else (b"\n", b'{"prompt": "a"}\n')
+    head = b"id,prompt\n" if name == "a.csv" else b"\n"
+    good = b'{"prompt": "a"}\n' if name == "a.jsonl" else b"1,a\n"
     first, second, third = read(name, head + good + bad + b"\n" + good)
     assert (first.fault, second.line, third.fault) == ("", 3, "") and cause in second.fault
 
