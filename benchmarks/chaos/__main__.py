@@ -41,7 +41,7 @@ def parse_args() -> argparse.Namespace:
 async def call_all(
     site: Site, requests: list[Json], numbers: Iterable[int], pace: Json, unpaced: int = 0
 ) -> list[Seen]:
-    """Paced streams mostly wait in their outbox, so an `unpaced` caller takes its own as fast as they come."""
+    """Paced streams mostly wait in their outbox. An `unpaced` caller keeps the engines at work."""
     streams, numbers = [], (each % len(requests) for each in numbers)
 
     async def caller(fields: Json) -> None:
