@@ -12,7 +12,7 @@ from headrace.router.view import ReplicaView
 # streams and evicts what they might have reused.
 UNCACHED_WEIGHT = 16
 STREAM_COST = 512
-MOVE_WEIGHT, MOVE_COST = 4, 256  # the same for a context key, whose later turns will use the new copy
+MOVE_WEIGHT, MOVE_COST = 8, 256  # the same for a context key, whose later turns will use the new copy
 
 
 class Policy:
@@ -29,7 +29,12 @@ class Policy:
         if home is not None and home in replicas:
             return self._stay_or_move(ticket, home, replicas, waited_s)
         # Its later turns will follow, so balance counts for more than this turn's prefix.
-        loads = [(each.num_open, each.num_keys) if each.has_room(ticket) else None for each in replicas]
+        loads = [
+            (each.pending_tokens + STREAM_COST * each.num_open, each.num_keys)
+            if each.has_room(ticket)
+            else None
+            for each in replicas
+        ]
         least = min(filter(None, loads), default=None)
         lightest = [each for each, load in zip(replicas, loads, strict=True) if load == least]
         return self._cheapest(ticket, lightest, waited_s) if least else None

@@ -40,7 +40,7 @@ def test_a_key_leaves_a_long_backlog_or_a_home_that_is_gone():
     home.pending_tokens = 3000
     assert policy.choose(stream, views) is home
     assert policy.choose(stream, views[1:]) is views[1]
-    home.pending_tokens = 5000
+    home.pending_tokens = 9000
     assert policy.choose(stream, views) is views[1]
 
 
