@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test test-all lint bench chaos setup redis
+.PHONY: run test test-all lint bench chaos check-cuda setup redis
 
 # Flags go in ARGS: make run ARGS="--replicas 2"
 run: setup
@@ -23,6 +23,9 @@ lint: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+check-cuda: $(INSTALLED)
+	$(BIN)/python tests/cuda/check.py $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

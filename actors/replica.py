@@ -5,9 +5,12 @@ import gc
 import ray
 from ray import serve
 
+from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
 from headrace.settings import Settings
 from headrace.streams.store import Store
+
+_ON_A_GPU = {"max_num_batched_tokens": 2048}
 
 
 class ReplicaActor:
@@ -24,16 +27,18 @@ class ReplicaActor:
 
         folder = fetch_model(settings.model)
         device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
-        config = EngineConfig(
-            device=device, **settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
-        )
+        stated = settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
+        config = EngineConfig(**{"device": device, **(_ON_A_GPU if device == "cuda" else {}), **stated})
         self._id = serve.get_replica_context().replica_id.unique_id
         node = ray.get_runtime_context().get_node_id()
         store = Store(settings.keyspace())
         text = load_text(folder, settings.model_name, settings.tokenizer, settings.chat_template)
-        engine = Engine(folder, config)
+        self._team = Team(folder, config) if settings.tensor_parallel > 1 else None
+        engine = Engine(folder, config, self._team.ranks if self._team else None)
         preparation = Preparation(engine, folder, text.tokenizer, text.end_token_ids)
         self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
+        if self._team:
+            self._team.watch(self._worker.crash)
         gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
         gc.enable()
 

@@ -11,7 +11,7 @@ from ray.serve import Application
 from headrace.actors.embedder import EmbedderActor
 from headrace.actors.gateway import GatewayActor
 from headrace.actors.replica import ReplicaActor
-from headrace.deploy.resources import replica_share
+from headrace.deploy.resources import Share, replica_share
 from headrace.router.actor import RouterActor
 from headrace.router.pin import pinning
 from headrace.settings import Settings
@@ -44,6 +44,12 @@ def _cluster_id(settings: Settings) -> str:
     return blake2b(repr((version("headrace"), *facts)).encode(), digest_size=8).hexdigest()
 
 
+def _placement(share: Share, num_ranks: int) -> dict[str, Any]:
+    bundle = {"CPU": share.num_cpus} | ({"GPU": share.num_gpus} if share.num_gpus else {})
+    group = {"placement_group_bundles": [bundle] * num_ranks, "placement_group_strategy": "STRICT_PACK"}
+    return group if num_ranks > 1 else {}
+
+
 def build(settings: Settings, listen: bool = False) -> Application:
     """With `listen`, the gateway runs on the caller's node and listens on the settings' host and port."""
     share = replica_share(settings, live_nodes())
@@ -55,10 +61,11 @@ def build(settings: Settings, listen: bool = False) -> Application:
     replicas = serve.deployment(
         ReplicaActor,
         name="replica",
-        num_replicas=settings.replicas,
+        num_replicas=share.replicas,
         max_ongoing_requests=_UNLIMITED,
         request_router_config=pinning(),
         ray_actor_options=light | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
+        **_placement(share, settings.tensor_parallel),
         **_COMMON,
     ).bind(settings, cluster_id)
     router = serve.deployment(

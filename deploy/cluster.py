@@ -70,7 +70,7 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
         client = stack.enter_context(
             Client(url, api_key=_reveal(settings.api_key) if settings.api_key else None)
         )
-        _await_replicas(client, settings.replicas)
+        _await_replicas(client, message["deployed"])
         yield Cluster(
             url, client, folder, None if settings.redis_url else redis_socket(folder), driver, status
         )
@@ -84,6 +84,7 @@ def _last_words(folder: Path) -> str:
 
 def _prepare(settings: Settings, progress: Callable[[str], None]) -> Settings:
     preflight.check_redis(settings)
+    preflight.check_ranks(settings)
     if settings.address:
         preflight.check_ray(settings.address)
     return locate_models(settings, progress)

@@ -20,7 +20,7 @@ from pydantic import SecretStr
 from headrace.deploy.environment import QUIET_RAY
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import keep_redis_running, redis_socket
-from headrace.deploy.resources import check_free
+from headrace.deploy.resources import check_free, replica_share
 from headrace.protocol.cluster import application_name
 from headrace.protocol.errors import HeadraceError, StartupError
 from headrace.settings import Settings
@@ -32,7 +32,7 @@ def main() -> None:
     settings = Settings(**json.loads(sys.stdin.readline()))
     undo: list[Callable[[], None]] = []
 
-    def tell(**message: str) -> None:
+    def tell(**message: str | int) -> None:
         print(json.dumps(message), file=status)
 
     def clean_up_when_told() -> None:
@@ -48,8 +48,7 @@ def main() -> None:
     cleaner = threading.Thread(target=clean_up_when_told)
     cleaner.start()
     try:
-        _deploy(settings, folder, tell, undo)
-        tell(deployed="")
+        tell(deployed=_deploy(settings, folder, tell, undo))
         if settings.address:
             _await_deletion(settings)
             tell(deleted="")
@@ -61,7 +60,8 @@ def main() -> None:
 
 def _deploy(
     settings: Settings, folder: Path, tell: Callable[..., None], undo: list[Callable[[], None]]
-) -> None:
+) -> int:
+    """Returns the number of replicas."""
     has_own_redis = settings.redis_url is None
     if has_own_redis:
         undo.append(keep_redis_running(folder))
@@ -114,6 +114,7 @@ def _deploy(
         deployments = serve.status().applications[name].deployments.values()
         failures = [each.message for each in deployments if each.status == "DEPLOY_FAILED"]
         raise RuntimeError(failures[0] if failures else error) from error
+    return replica_share(settings, live_nodes()).replicas
 
 
 def _await_deletion(settings: Settings) -> None:

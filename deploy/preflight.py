@@ -10,6 +10,11 @@ from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
 
+def check_ranks(settings: Settings) -> None:
+    if settings.tensor_parallel > 1 and (settings.quantize or settings.backend in ("cpu", "transformers")):
+        raise StartupError("--tensor-parallel needs the cuda or the reference back end, without --quantize.")
+
+
 def check_redis(settings: Settings) -> None:
     if settings.redis_url is None:
         find_redis()

@@ -1,4 +1,4 @@
-"""What each replica asks Ray for."""
+"""How many replicas there are, and what each asks Ray for."""
 
 import math
 from typing import NamedTuple
@@ -8,32 +8,44 @@ from headrace.settings import Settings
 
 
 class Share(NamedTuple):
+    """All but `replicas` are for each rank."""
+
+    replicas: int
     threads: int
     num_cpus: float
-    num_gpus: int
+    num_gpus: float
 
 
 def replica_share(settings: Settings, nodes: list[dict[str, float]]) -> Share:
-    """`nodes` has the resources of each Ray node."""
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    if gpus and settings.backend != "cpu":
-        if settings.replicas > gpus:
-            raise StartupError(f"{settings.replicas} replicas need a GPU each, and the cluster has {gpus}.")
-        return Share(settings.threads or 1, 1, 1)
-    cores = [node["CPU"] for node in nodes if node.get("CPU")]
+    """`nodes` has the resources of each Ray node. A replica's ranks share a node."""
+    ranks, gpus = settings.tensor_parallel, [int(node.get("GPU", 0)) for node in nodes]
+    if ranks > 1 and settings.num_gpus < 1:
+        raise StartupError("--tensor-parallel needs a whole GPU for each rank, so --num-gpus must be 1.")
+    if any(gpus) and settings.backend != "cpu":
+        room = sum(count * int(1 / settings.num_gpus + 1e-6) // ranks for count in gpus)
+        replicas = settings.replicas or max(room, 1)
+        if replicas > room:
+            raise StartupError(
+                f"{replicas} replicas need {ranks * settings.num_gpus:g} GPUs each on one node, "
+                f"and the cluster has {sum(gpus)}, with room for {room}."
+            )
+        return Share(replicas, settings.threads or 1, settings.num_gpus, settings.num_gpus)
+    if settings.backend == "cuda":
+        raise StartupError("--backend cuda needs a GPU, and no node of the Ray cluster offers one.")
+    cores, replicas = [node["CPU"] for node in nodes if node.get("CPU")], settings.replicas or 1
     if not cores:
         raise StartupError("No node of the Ray cluster offers a CPU.")
-    fair = min(cores) / math.ceil(settings.replicas / len(cores))
+    fair = min(cores) / math.ceil(replicas / len(cores)) / ranks
     threads = settings.threads or max(int(fair), 1)
     # Replicas may share a core. Ray takes a fraction only below one, to four places.
-    return Share(threads, min(threads, int(fair)) or math.floor(fair * 1e4) / 1e4, 0)
+    return Share(replicas, threads, min(threads, int(fair)) or math.floor(fair * 1e4) / 1e4, 0)
 
 
 def check_free(settings: Settings, nodes: list[dict[str, float]], free: dict[str, float]) -> None:
     """Serve would wait for the resources for ever, and say nothing."""
     share = replica_share(settings, nodes)
     for name, each, flag in (("GPU", share.num_gpus, "--replicas"), ("CPU", share.num_cpus, "--threads")):
-        needed, available = each * settings.replicas, free.get(name, 0)
+        needed, available = each * share.replicas * settings.tensor_parallel, free.get(name, 0)
         if needed > available + 1e-6:
             raise StartupError(
                 f"The replicas need {needed:g} {name}s, and Ray has {available:g} free. Lower {flag}."

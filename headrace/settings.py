@@ -51,8 +51,12 @@ class Settings(BaseSettings):
     """Its name in requests and replies. Default: the value of --embedding-model."""
     allowed_media_domains: Hosts = Field(default_factory=list)
     """Hosts that image URLs may point to, separated by commas. Default: data: URLs only."""
-    replicas: int = Field(1, ge=1)
-    """Copies of the model."""
+    replicas: int | None = Field(None, ge=1)
+    """Copies of the model. Default: as many as the GPUs hold, or else one."""
+    num_gpus: float = Field(1, ge=0.01, le=1)
+    """The share of a GPU that a replica takes, where there are GPUs."""
+    tensor_parallel: int = Field(1, ge=1, le=64)
+    """Splits each replica over so many GPUs of one node."""
     host: str = "127.0.0.1"
     """The address to listen on. Beyond loopback it needs --api-key or --allow-unauthenticated."""
     port: int = Field(8000, ge=0, le=65535)
@@ -70,12 +74,14 @@ class Settings(BaseSettings):
     stream_ttl_s: int = Field(600, ge=10, le=2**30)
     """How long a finished stream can still be read."""
 
-    backend: Literal["auto", "cpu", "reference", "transformers"] = "auto"
-    """cpu is the C++ kernels; reference is plain torch, on any GPU; transformers is the adapter."""
+    backend: Literal["auto", "cpu", "cuda", "reference", "transformers"] = "auto"
+    """cpu is the C++ kernels; cuda is the Triton ones; reference is plain torch; transformers is the adapter."""
     dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
     quantize: Literal["int8"] | None = None
     """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
+    repeatable: bool = False
+    """On a GPU, matrix products that the batch cannot change. The cpu back end always has them."""
     cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
     """The instruction set of the cpu back end. Default: the best that this CPU has."""
     threads: int | None = Field(None, ge=1, le=1024)
@@ -85,11 +91,11 @@ class Settings(BaseSettings):
     max_prompt_ratio: float = Field(0.9, ge=0, le=1)
     """The share of the context that a prompt may take; 0 leaves only the context's own limit."""
     kv_cache_tokens: int | None = Field(None, ge=BLOCK_SIZE)
-    """The size of each replica's KV cache. Default: an eighth of the memory, at most 4 GiB."""
+    """Each replica's KV cache. Default: an eighth of the memory, at most 4 GiB; on a GPU, what is free."""
     max_num_seqs: int = Field(64, ge=1)
     """Streams that one replica runs at once."""
-    max_num_batched_tokens: int = Field(512, ge=1)
-    """The most tokens that one step computes."""
+    max_num_batched_tokens: int | None = Field(None, ge=1)
+    """The most tokens that one step computes. Default: 512, and 2048 on a GPU."""
     target_step_ms: float = Field(140, ge=0, allow_inf_nan=False)
     """While streams run, prompts are read in steps of about this length; 0 turns that off."""
     max_queued_streams: int = Field(1024, ge=0)

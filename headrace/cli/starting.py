@@ -31,11 +31,22 @@ def started(settings: Settings) -> Iterator["Cluster"]:
 
             cluster = stack.enter_context(run_cluster(settings, show))
         replica = cluster.client.cluster()["replicas"][0]
-        by_choice = settings.backend != "auto" or settings.dtype.startswith("float")
+        by_choice = (
+            settings.backend != "auto" or settings.dtype.startswith("float") or settings.tensor_parallel > 1
+        )
         if (replica["backend"], replica["variant"]) == ("reference", "cpu") and not by_choice:
             print(
                 "Running on the slow path: the C++ kernels were not built. "
                 "Install a C++ compiler, then install Headrace again.",
+                file=sys.stderr,
+            )
+        if (replica["backend"], replica["variant"]) == (
+            "reference",
+            "cuda",
+        ) and settings.backend != "reference":
+            print(
+                "WARNING: the CUDA kernels failed their check on this GPU, so the far slower reference back end "
+                "is running. The replica's log has the cause.",
                 file=sys.stderr,
             )
         yield cluster

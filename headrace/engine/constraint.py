@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from headrace.protocol.errors import StreamError
 
@@ -17,9 +18,12 @@ class Constraint:
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
 
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token, the lowest first."""
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+
     def mask(self, logits: torch.Tensor) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        barred = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
+        barred = np.unpackbits(~self.allowed(), count=len(logits), bitorder="little").view(np.bool_)
         logits.masked_fill_(torch.from_numpy(barred).to(logits.device), -torch.inf)
 
     def advance(self, token_id: int) -> StreamError | None:

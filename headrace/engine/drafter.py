@@ -24,6 +24,7 @@ class Drafter:
     def __init__(self, config: EngineConfig) -> None:
         assert config.draft_model
         own = replace(config, max_model_len=None, max_num_batched_tokens=_ROWS, max_num_seqs=1)
+        own = replace(own, num_gpus=config.num_gpus / 4)
         self.runner = Runner(fetch_model(config.draft_model), own)
         self._pool = BlockPool(self.runner.num_blocks)
         self._progress: dict[str, _Progress] = {}

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -10,6 +10,8 @@ from headrace.engine import sampler
 from headrace.engine.block_pool import BlockPool
 from headrace.engine.contexts import Contexts
 from headrace.engine.drafter import Drafter
+from headrace.engine.headroom import Headroom
+from headrace.engine.lookahead import Lookahead
 from headrace.engine.pacer import Pacer
 from headrace.engine.packing import is_plain, pack, wants_hidden_states
 from headrace.engine.runner import EngineConfig, Runner
@@ -21,12 +23,16 @@ from headrace.ops.sampling import INVALID_LOGITS
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import InvalidRequestError, StreamError
 
+if TYPE_CHECKING:
+    from headrace.engine.ranks import Ranks
+
 
 class Launched(NamedTuple):
-    chunks: list[Chunk]
+    chunks: list[Chunk]  # the plain ones in the order of `logits`
     logits: torch.Tensor  # a row for each plain chunk that closes its sequence's gap
     others: list[tuple[Chunk, torch.Tensor]]  # the chunks with drafts or a readout, and their rows
     began: float
+    is_out_of_memory: bool = False
 
 
 class Output(NamedTuple):
@@ -38,15 +44,19 @@ class Output(NamedTuple):
 
 
 class Engine:
-    def __init__(self, folder: Path, config: EngineConfig | None = None) -> None:
+    def __init__(
+        self, folder: Path, config: EngineConfig | None = None, ranks: "Ranks | None" = None
+    ) -> None:
         config = self.config = config or EngineConfig()
         drafter = Drafter(config) if config.draft_model else None  # first, so the KV cache gets what is left
-        self.runner = Runner(folder, config)
+        self.runner = Runner(folder, config, ranks)
         self.pool = BlockPool(self.runner.num_blocks)
         self.contexts = Contexts(self.pool, config.context_ttl_s)
         self.scheduler = Scheduler(self.pool, min(config.max_num_seqs, config.max_num_batched_tokens))
         self.pacer = Pacer(config.target_step_ms / 1000, self.runner.even_position)
         self.speculator = Speculator(self.scheduler, self.runner, config, drafter)
+        self.lookahead = Lookahead(self.scheduler, self.runner.logits)
+        self.headroom = Headroom(config.max_num_batched_tokens)
         self.sequences: dict[str, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -75,23 +85,36 @@ class Engine:
 
     def schedule(self) -> Schedule:
         self.contexts.expire()
-        scheduler, most = self.scheduler, self.config.max_num_batched_tokens
+        scheduler, most = self.scheduler, self.headroom.next_limit()
         return scheduler.schedule(self.pacer.budget(scheduler.running, scheduler.waiting, most))
 
     def launch(self, chunks: list[Chunk]) -> Launched:
         """On a GPU this returns before the logits are computed. Abort nothing until `collect`."""
         began = time.perf_counter()
-        self.speculator.propose(chunks)
-        generating = [chunk for chunk in chunks if not wants_hidden_states(chunk)]
-        logits, others = _run(self.runner.logits, generating)
-        _, pooled = _run(self.runner.hidden_states, list(filter(wants_hidden_states, chunks)))
-        return Launched(chunks, logits, others + pooled, began)
+        ahead, logits = self.lookahead.take(chunks)
+        taken = set(ahead)
+        rest = [chunk for chunk in chunks if chunk not in taken]
+        try:
+            self.speculator.propose(rest)
+            new, others = _run(self.runner.logits, [each for each in rest if not wants_hidden_states(each)])
+            _, pooled = _run(self.runner.hidden_states, list(filter(wants_hidden_states, rest)))
+            logits = new if not ahead else torch.cat([logits, new]) if len(new) else logits
+        except torch.OutOfMemoryError:
+            return Launched(chunks, logits, [], began, is_out_of_memory=True)
+        return Launched(ahead + rest, logits, others + pooled, began)
 
     def collect(self, launched: Launched) -> list[Output]:
+        outputs = self._give_way(launched.chunks) if launched.is_out_of_memory else self._read(launched)
+        for output in outputs:
+            if output.finished:
+                self.abort(output.sequence.id)
+        return outputs
+
+    def _read(self, launched: Launched) -> list[Output]:
         for chunk in launched.chunks:
             self.scheduler.mark_computed(chunk)
         ready = [each.sequence for each in launched.chunks if is_plain(each) and each.sequence.gap == 0]
-        outputs = self._sample(launched.logits, ready)
+        outputs = self._sample(launched.logits, ready, self.runner.looks_ahead)
         for (sequence, _, end), rows in launched.others:
             if sequence.readout and not sequence.readout.is_done:
                 sequence.readout.read(rows, end)
@@ -100,25 +123,36 @@ class Engine:
             elif sequence.gap == 0:
                 outputs += self._verify(rows[-1 - len(sequence.drafts) :], sequence)
         self.pacer.observe(launched.chunks, time.perf_counter() - launched.began)
-        for output in outputs:
-            if output.finished:
-                self.abort(output.sequence.id)
         return outputs
+
+    def _give_way(self, chunks: list[Chunk]) -> list[Output]:
+        """Out of memory: the chunks are computed again in smaller steps, and a single row fails."""
+        for sequence, start, _ in chunks:
+            sequence.num_computed, sequence.drafts = start, []
+        if self.headroom.shrink(sum(end - start for _, start, end in chunks)):
+            return []
+        error = StreamError("The GPU ran out of memory.", code="out_of_memory")
+        return [Output(chunk.sequence, None, None, True, error) for chunk in chunks]
 
     def _verify(self, logits: torch.Tensor, sequence: Sequence) -> list[Output]:
         """Samples as if a step at a time, for as long as the drafts are what it would have sampled."""
         drafts, sequence.drafts = sequence.drafts, []
         outputs = self._sample(logits[:1], [sequence])
         for row, draft in enumerate(drafts, 1):
-            if outputs[-1].finished or outputs[-1].token_id != draft:
+            if len(outputs) < row or outputs[-1].finished or outputs[-1].token_id != draft:
                 break
             self.scheduler.mark_computed(Chunk(sequence, sequence.num_computed, sequence.num_computed + 1))
             outputs += self._sample(logits[row : row + 1], [sequence])
         return outputs
 
-    def _sample(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[Output]:
+    def _sample(self, logits: torch.Tensor, sequences: list[Sequence], ahead: bool = False) -> list[Output]:
+        try:
+            samples = self._draw(logits, sequences, ahead)
+        except torch.OutOfMemoryError:
+            return self._give_way(
+                [Chunk(each, each.num_computed - 1, each.num_computed) for each in sequences]
+            )
         outputs = []
-        samples = sampler.sample(self.runner.backend, logits, sequences)
         for sequence, (token_id, logprobs) in zip(sequences, samples, strict=True):
             error = sequence.constraint.advance(token_id) if sequence.constraint else None
             if token_id == INVALID_LOGITS and not error:
@@ -129,6 +163,16 @@ class Engine:
                 sequence.token_ids.append(token_id)
                 outputs.append(Output(sequence, token_id, logprobs, sequence.is_finished))
         return outputs
+
+    def _draw(self, logits: torch.Tensor, sequences: list[Sequence], ahead: bool) -> list[sampler.Sampled]:
+        if not (self.runner.backend.is_triton and sequences):
+            return sampler.sample(self.runner.backend, logits, sequences)
+        from headrace.engine.device_sampler import Sampling
+
+        sampling = Sampling(logits, sequences)
+        if ahead:
+            self.lookahead.start(sequences, sampling.token_ids)
+        return sampling.read()
 
 
 def _run(forward: Forward, chunks: list[Chunk]) -> tuple[torch.Tensor, list[tuple[Chunk, torch.Tensor]]]:

@@ -11,7 +11,7 @@ from headrace.ops.sampling import INVALID_LOGITS, Draw, draw_key
 from headrace.protocol.spec import SamplingParams
 
 _GREEDY_BELOW = 1e-5
-_LARGEST_FACTOR = 1e18  # of a temperature or a penalty: beyond it, float32 could overflow into a NaN
+LARGEST_FACTOR = 1e18  # of a temperature or a penalty: beyond it, float32 could overflow into a NaN
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -57,7 +57,7 @@ def sample(backend: Device, logits: torch.Tensor, sequences: list[Sequence]) -> 
 
 
 def draw_at(params: SamplingParams, position: int, vocab_size: int) -> Draw:
-    temperature = min(params.temperature, _LARGEST_FACTOR) if params.temperature >= _GREEDY_BELOW else 0.0
+    temperature = min(params.temperature, LARGEST_FACTOR) if params.temperature >= _GREEDY_BELOW else 0.0
     key = draw_key(params.seed, position) if temperature else 0
     return Draw(key, temperature, params.top_p, params.min_p, min(params.top_k, vocab_size))
 
@@ -74,7 +74,7 @@ def read_logprobs(row: torch.Tensor, token_id: int, num_top: int) -> Logprobs:
 def _penalize_repeats(logits: torch.Tensor, sequence: Sequence) -> None:
     """As in transformers, the prompt counts."""
     ids = torch.from_numpy(np.array(sequence.token_ids)).to(logits.device)
-    penalty = min(max(sequence.sampling.repetition_penalty, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
+    penalty = min(max(sequence.sampling.repetition_penalty, 1 / LARGEST_FACTOR), LARGEST_FACTOR)
     seen = logits[ids]
     logits[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
 

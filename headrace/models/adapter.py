@@ -1,5 +1,6 @@
 """Runs any other transformers decoder: the batch is one packed row, and attention is our paged one."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -20,6 +21,10 @@ from headrace.ops.paged import Cache, PagedAttention, default_cache_bytes
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import StartupError
 
+logger = logging.getLogger(__name__)
+
+_CHECKED_TOKENS = 272  # beyond attention's first split
+
 # Not every model passes keyword arguments down to its attention, so the pass in progress is found here.
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
@@ -37,7 +42,9 @@ class Adapter:
 
     name = "transformers"
 
-    def __init__(self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int) -> None:
+    def __init__(
+        self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int, triton: bool = False
+    ) -> None:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self._device = config.get_text_config(), torch.device(device)
         self._type = config.model_type
@@ -46,6 +53,7 @@ class Adapter:
             AutoModelForCausalLM, folder, device, dtype, attn_implementation="eager"
         )
         self._one_block: list[Cache] = []  # for each attention call of a pass
+        self.is_triton = False
         try:
             agrees = self._agrees_with_transformers()
         except Exception as error:  # a model is code, and can fail in any way
@@ -55,6 +63,8 @@ class Adapter:
         if not agrees:
             raise self._refusal("its logits change under paged attention")
         self.block_bytes = sum(part.nbytes for cache in self._one_block for part in cache)
+        if triton:
+            self.is_triton = self._triton_agrees(min(max_model_len, _CHECKED_TOKENS))
 
     def default_cache_bytes(self) -> int:
         return default_cache_bytes(self._device)
@@ -72,7 +82,9 @@ class Adapter:
     @torch.no_grad()
     def _forward(self, caches: list[Cache], logits: bool, batch: Batch) -> Tensor:
         assert batch.embeddings is None
-        paged = PagedAttention(batch, self._device)
+        if self.is_triton:
+            from headrace.ops.cuda.paged import TritonAttention
+        paged = (TritonAttention if self.is_triton else PagedAttention)(batch, self._device)
         layers = zip(caches, self._windows(), strict=False)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
@@ -136,6 +148,23 @@ class Adapter:
             actual = forward(batch)
         tolerance = 1e-3 if self.dtype == "float32" else 0.1
         return bool(self._one_block) and bool((actual - expected).norm() <= tolerance * expected.norm())
+
+    def _triton_agrees(self, length: int) -> bool:
+        batch, blocks = Batch(), range(_CHECKED_TOKENS // BLOCK_SIZE)
+        batch.add([each % self._config.vocab_size for each in range(length)], 0, blocks, length)
+        forward, _ = self.compile(len(blocks))
+        expected, self.is_triton = forward(batch), True
+        try:
+            if (forward(batch) - expected).norm() <= (
+                1e-3 if self.dtype == "float32" else 0.1
+            ) * expected.norm():
+                return True
+        except Exception:  # a compiler or a driver can fail in any way
+            logger.exception("The Triton attention failed.")
+        logger.error(
+            "THE CUDA ATTENTION IS WRONG FOR THIS MODEL ON THIS GPU. Using the far slower reference."
+        )
+        return False
 
     def _refusal(self, reason: str) -> StartupError:
         return StartupError(f"Headrace cannot run this model of type {self._type!r}: {reason}.")

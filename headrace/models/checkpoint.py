@@ -11,8 +11,8 @@ from headrace.protocol.errors import StartupError
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        self._folder, self._device = folder, device
         self._files: dict[str, Path] = {}
         for file in weight_files(folder):
             try:
@@ -32,7 +32,7 @@ class Checkpoint:
         if name not in self._files:
             raise StartupError(f"The weights in {self._folder} have no tensor {name}.")
         # Opened anew each time, so that the pages already packed do not stay mapped.
-        with safe_open(self._files[name], "pt") as tensors:
+        with safe_open(self._files[name], "pt", self._device) as tensors:
             tensor: torch.Tensor = tensors.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(

@@ -51,7 +51,7 @@ class Decoder:
         """The passes for logits and for hidden states, over one new cache."""
         caches = [self.backend.allocate_cache(num_blocks) for _ in self.layers]
         return (
-            self.backend.compile(lambda ops: self.forward(ops, caches)),
+            self.backend.compile(lambda ops: self.forward(ops, caches), decodes=True),
             self.backend.compile(lambda ops: self.forward(ops, caches, logits=False)),
         )
 

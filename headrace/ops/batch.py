@@ -20,6 +20,8 @@ class Batch:
     # The rows whose logits or hidden states are wanted, ascending.
     output_rows: "array[int]" = field(default_factory=_ints)
     embeddings: torch.Tensor | None = None
+    # In place of `token_ids`, where those are still on the device. For the cuda back end only.
+    sampled_ids: torch.Tensor | None = None
 
     def add(
         self,

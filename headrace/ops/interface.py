@@ -72,6 +72,7 @@ class Device(Protocol):
     name: str
     variant: str
     dtype: str
+    is_triton: bool
 
     def default_cache_bytes(self) -> int:
         """The KV memory to take when no size is given. Call it once the weights are loaded."""
@@ -97,5 +98,8 @@ class Backend(Device, Protocol):
 
     def allocate_cache(self, num_blocks: int) -> Cache: ...
 
-    def compile(self, forward: Callable[[Ops], Rows]) -> Forward:
-        """The result returns float32 [output rows, size], which is valid until the next pass."""
+    def compile(self, forward: Callable[[Ops], Rows], decodes: bool = False) -> Forward:
+        """The result returns float32 [output rows, size], which is valid until the next pass.
+
+        `decodes` marks the pass that most steps run.
+        """

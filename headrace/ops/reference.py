@@ -21,12 +21,14 @@ class Matrix(NamedTuple):
 
 class ReferenceBackend:
     name = "reference"
+    is_triton = False
 
     def __init__(self, geometry: Geometry, device: str, dtype: str) -> None:
         self.geometry = geometry
         self.variant = device
         self.dtype = dtype
         self.device = torch.device(device)
+        self.total: Callable[[Tensor], Tensor] = lambda x: x  # over the ranks, where there are several
         self.torch_dtype: torch.dtype = getattr(torch, dtype)
         self.block_bytes = (
             2 * BLOCK_SIZE * geometry.num_kv_heads * geometry.head_size * self.torch_dtype.itemsize
@@ -48,7 +50,7 @@ class ReferenceBackend:
         shape = (2, num_blocks * BLOCK_SIZE, self.geometry.num_kv_heads, self.geometry.head_size)
         return Cache(*torch.empty(shape, device=self.device, dtype=self.torch_dtype))
 
-    def compile(self, forward: Callable[[Ops], Tensor]) -> Forward:
+    def compile(self, forward: Callable[[Ops], Tensor], decodes: bool = False) -> Forward:
         return lambda batch: forward(ReferenceOps(self, batch)).float()
 
     def sample(self, logits: Tensor, draws: Sequence[sampling.Draw]) -> list[int]:
@@ -58,7 +60,7 @@ class ReferenceBackend:
 class ReferenceOps:
     def __init__(self, backend: ReferenceBackend, batch: Batch) -> None:
         self._device, self._geometry, self._batch = backend.device, backend.geometry, batch
-        self._paged = PagedAttention(batch, backend.device)
+        self._paged, self._total = PagedAttention(batch, backend.device), backend.total
 
     def embed(self, table: Matrix) -> Tensor:
         ids = torch.tensor(self._batch.token_ids, device=self._device)
@@ -81,7 +83,7 @@ class ReferenceOps:
         return self._paged.attend(queries, cache, scale, heads.window, cap).flatten(1)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Tensor | None) -> Tensor:
-        x = functional.linear(x, *matrix)
+        x = self._total(functional.linear(x, *matrix))
         return residual + (x if norm is None else self._norm(x, norm))
 
     def gated_linear(self, x: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:

@@ -1,5 +1,8 @@
 """Chooses the back end for a device and a number format."""
 
+import os
+from importlib.util import find_spec
+
 import torch
 
 from headrace.ops.cpu import native
@@ -19,6 +22,13 @@ def torch_dtype(backend: str, device: str, dtype: str) -> str:
     return dtype
 
 
+def require_triton(device: str) -> None:
+    if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError("The cuda back end needs a GPU, and a build of torch with CUDA.")
+    if not find_spec("triton"):
+        raise StartupError("The cuda back end needs Triton. Install it, or pass --backend reference.")
+
+
 def select_backend(
     geometry: Geometry,
     *,
@@ -29,16 +39,24 @@ def select_backend(
     variant: str,
     num_threads: int,
     max_rows: int,
+    repeatable: bool,
+    graph_limits: tuple[int, int] | None,
 ) -> Backend:
     variants = native.runnable_variants()
     native_dtype = dtype in ("auto", *native.DTYPES)
     if quantize:
-        if backend == "reference" or device != "cpu" or dtype not in ("auto", "int16"):
+        if backend in ("reference", "cuda") or device != "cpu" or dtype not in ("auto", "int16"):
             raise StartupError(f"--quantize {quantize} needs the cpu back end, with the dtype auto or int16.")
         backend, dtype = "cpu", quantize
     if backend == "auto":
-        backend = "cpu" if device == "cpu" and variants and native_dtype else "reference"
+        backend = "cuda" if device != "cpu" else "cpu" if variants and native_dtype else "reference"
 
+    if backend == "cuda":
+        require_triton(device)
+        from headrace.ops.cuda.backend import CudaBackend
+
+        torch.set_num_threads(num_threads)
+        return CudaBackend(geometry, device, torch_dtype(backend, device, dtype), repeatable, graph_limits)
     if backend == "reference":
         torch.set_num_threads(num_threads)
         return ReferenceBackend(geometry, device, torch_dtype(backend, device, dtype))

@@ -7,7 +7,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 
 from headrace.engine.engine import Engine, Output
@@ -79,6 +80,13 @@ class Worker:
         if time.monotonic() - self._step_began > _LONGEST_STEP_S:
             raise TimeoutError(f"A step has taken over {_LONGEST_STEP_S} s.")
 
+    def crash(self, error: Exception) -> None:
+        """From any thread. Fails the open calls and the health check, so that the streams move."""
+        logger.error("The replica has failed.", exc_info=error)
+        self.stop()
+        with suppress(InvalidStateError):
+            self._crash.set_exception(error)
+
     def stop(self) -> None:
         self._stopping = True
         self._commands.put(lambda: None)
@@ -122,9 +130,7 @@ class Worker:
         try:
             loop()
         except Exception as error:
-            logger.exception("The replica has failed.")
-            self.stop()
-            self._crash.set_exception(error)
+            self.crash(error)
 
     def _step_forever(self) -> None:
         engine = self._engine

@@ -8,13 +8,17 @@ from headrace.settings import Settings
 @pytest.mark.parametrize(
     ("settings", "nodes", "share"),
     [
-        ({}, [{"CPU": 8}], (8, 8, 0)),
-        ({"replicas": 3}, [{"CPU": 8}], (2, 2, 0)),
-        ({"replicas": 3}, [{"CPU": 2}], (1, 0.6666, 0)),
-        ({"replicas": 2, "threads": 2}, [{"CPU": 2}], (2, 1, 0)),
-        ({"replicas": 3}, [{}, {"CPU": 8}, {"CPU": 16}], (4, 4, 0)),
-        ({"replicas": 2}, [{"CPU": 8, "GPU": 2}], (1, 1, 1)),
-        ({"backend": "cpu"}, [{"CPU": 8, "GPU": 2}], (8, 8, 0)),
+        ({}, [{"CPU": 8}], (1, 8, 8, 0)),
+        ({"replicas": 3}, [{"CPU": 8}], (3, 2, 2, 0)),
+        ({"replicas": 3}, [{"CPU": 2}], (3, 1, 0.6666, 0)),
+        ({"replicas": 2, "threads": 2}, [{"CPU": 2}], (2, 2, 1, 0)),
+        ({"replicas": 3}, [{}, {"CPU": 8}, {"CPU": 16}], (3, 4, 4, 0)),
+        ({}, [{"CPU": 8, "GPU": 2}], (2, 1, 1, 1)),
+        ({"replicas": 1}, [{"CPU": 8, "GPU": 2}], (1, 1, 1, 1)),
+        ({"num_gpus": 0.3}, [{"CPU": 8, "GPU": 2}], (6, 1, 0.3, 0.3)),
+        ({"tensor_parallel": 2}, [{"CPU": 8, "GPU": 3}] * 2, (2, 1, 1, 1)),
+        ({"tensor_parallel": 2}, [{"CPU": 8}], (1, 4, 4, 0)),
+        ({"backend": "cpu"}, [{"CPU": 8, "GPU": 2}], (1, 8, 8, 0)),
     ],
 )
 def test_shares(settings, nodes, share):

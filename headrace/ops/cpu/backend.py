@@ -27,6 +27,7 @@ def _address(values: "array[int]") -> int:
 
 class CpuBackend:
     name = "cpu"
+    is_triton = False
 
     def __init__(self, geometry: Geometry, variant: str, dtype: str, num_threads: int, max_rows: int) -> None:
         self._library = native.open_library(native.runnable_variants()[variant])
@@ -97,7 +98,7 @@ class CpuBackend:
         start = self._arena.allocate(num_blocks * self.block_bytes + _HUGE_PAGE_BYTES)
         return start + (phase - start) % _HUGE_PAGE_BYTES
 
-    def compile(self, forward: Callable[[Ops], Tensor]) -> Forward:
+    def compile(self, forward: Callable[[Ops], Tensor], decodes: bool = False) -> Forward:
         recorder = Recorder(self._geometry, self._arena, self._max_rows)
         output = forward(recorder)
         ops = (native.Op * len(recorder.ops))(*recorder.ops)

@@ -1,0 +1,1 @@
+"""The `cuda` back end: Triton kernels. Under TRITON_INTERPRET=1 they also run on CPU tensors."""
