@@ -1,11 +1,15 @@
 """Summarizes the runs as plain data, which is the JSON output, and shows that data as Markdown."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from benchmarks.rounds import Entrant, Run
 from benchmarks.timing import percentile
+
+if TYPE_CHECKING:  # it needs psutil, which a bare GPU box may lack
+    from benchmarks.rounds import Entrant, Run
 
 Json = dict[str, Any]
 

@@ -75,7 +75,7 @@ class Settings(BaseSettings):
     """How long a finished stream can still be read."""
 
     backend: Literal["auto", "cpu", "cuda", "reference", "transformers"] = "auto"
-    """cpu is the C++ kernels; cuda is the Triton ones; reference is plain torch; transformers is the adapter."""
+    """cpu is the C++ kernels, cuda the Triton ones, reference plain torch, transformers the adapter."""
     dtype: Literal["auto", "bfloat16", "int16", "float16", "float32"] = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
     quantize: Literal["int8"] | None = None

@@ -26,15 +26,15 @@ class Clock:
 
 
 class Generate:
-    def __init__(self, folder: str, dtype: str) -> None:
+    def __init__(self, folder: str, dtype: str, device: str = "cpu") -> None:
         disable_progress_bar()
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device)
         self.model.generation_config.eos_token_id = None
 
     @torch.inference_mode()
     def run(self, callers: Callers) -> list[Timing]:
         requests = [request for (request,) in callers]
-        prompts = torch.tensor([request.prompt for request in requests])
+        prompts = torch.tensor([request.prompt for request in requests], device=self.model.device)
         clock, sent = Clock(), time.perf_counter()
         rows = self.model.generate(
             prompts,

@@ -45,8 +45,8 @@ def started(settings: Settings) -> Iterator["Cluster"]:
             "cuda",
         ) and settings.backend != "reference":
             print(
-                "WARNING: the CUDA kernels failed their check on this GPU, so the far slower reference back end "
-                "is running. The replica's log has the cause.",
+                "WARNING: the CUDA kernels failed their check on this GPU, so the far slower reference "
+                "back end is running. The replica's log has the cause.",
                 file=sys.stderr,
             )
         yield cluster

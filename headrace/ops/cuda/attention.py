@@ -55,11 +55,11 @@ def attend(queries: Tensor, cache: Cache, layout: Layout, scale: float, window: 
         num_warps=4 if is_narrow else 8,
         num_stages=2,
     )
-    heads = min(triton.next_power_of_2(num_heads), max(512 // values_wide, 1))
-    _add_splits[num_rows, triton.cdiv(num_heads, heads)](
-        *(sums, stats, layout.positions, out, num_splits, window or 1 << 30),
-        NUM_HEADS=num_heads,
-        HEADS=heads,
+    lanes = max(1024 // values_wide, 1)
+    _add_splits[(triton.cdiv(num_rows * num_heads, lanes),)](
+        *(sums, stats, layout.positions, out, num_rows, num_splits, window or 1 << 30),
+        HEADS=num_heads,
+        LANES=lanes,
         SIZE=value_size,
         WIDE=values_wide,
     )
@@ -134,37 +134,37 @@ def _fold_splits(
             tl.store(stats + 2 * part + 1, mass, is_live)
 
 
-@triton.jit(do_not_specialize=["num_splits", "window"])
+@triton.jit(do_not_specialize=["num_rows", "num_splits", "window"])
 def _add_splits(
     sums: tl.tensor,
     stats: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
+    num_rows: tl.tensor,
     num_splits: tl.tensor,
     window: tl.tensor,
-    NUM_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
+    LANES: tl.constexpr,
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    row, own = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    position, head, v = (
-        tl.load(positions + row),
-        row.to(tl.int64) * NUM_HEADS + own,
-        tl.arange(0, WIDE)[None, :],
-    )
-    is_live = own < NUM_HEADS
-    peak = tl.full([HEADS, 1], _FLOOR, tl.float32)
-    mass = tl.zeros([HEADS, 1], tl.float32)
-    total = tl.zeros([HEADS, WIDE], tl.float32)
+    head = (tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]).to(tl.int64)
+    is_live, v = head // HEADS < num_rows, tl.arange(0, WIDE)[None, :]
+    position = tl.load(positions + head // HEADS, is_live, 0)
+    furthest = tl.max(position)
+    peak = tl.full([LANES, 1], _FLOOR, tl.float32)
+    mass = tl.zeros([LANES, 1], tl.float32)
+    total = tl.zeros([LANES, WIDE], tl.float32)
     for split in range(num_splits):
-        if (128 * split * (split + 1) <= position) & (
-            128 * (split + 1) * (split + 2) > position + 1 - window
-        ):
-            part = head * num_splits + split
-            own_peak = tl.load(stats + 2 * part, is_live, 0.0)
+        start, end = 128 * split * (split + 1), 128 * (split + 1) * (split + 2)
+        if start <= furthest:
+            part, sees = (
+                head * num_splits + split,
+                is_live & (start <= position) & (end > position + 1 - window),
+            )
+            own_peak = tl.load(stats + 2 * part, sees, _FLOOR)
             new_peak = tl.maximum(peak, own_peak)
             fading, weight = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
-            peak, mass = new_peak, mass * fading + tl.load(stats + 2 * part + 1, is_live, 1.0) * weight
-            total = total * fading + tl.load(sums + part * SIZE + v, is_live & (v < SIZE), 0.0) * weight
+            peak, mass = new_peak, mass * fading + tl.load(stats + 2 * part + 1, sees, 0.0) * weight
+            total = total * fading + tl.load(sums + part * SIZE + v, sees & (v < SIZE), 0.0) * weight
     tl.store(out + head * SIZE + v, (total / mass).to(out.dtype.element_ty), is_live & (v < SIZE))

@@ -1,0 +1,149 @@
+"""The five workloads on a GPU, on random weights: the bare engine beside transformers and the card's ceilings.
+
+It needs only torch, Triton and transformers. Without a GPU it runs in Triton's interpreter, to test itself.
+"""
+
+import argparse
+import gc
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+from benchmarks import report
+from benchmarks.timing import Timing, check_counts, wall_time
+from benchmarks.workers.engine import BareEngine
+from benchmarks.workers.generate import Generate
+from benchmarks.workers.protocol import Run, run_steps
+from benchmarks.workloads import WORKLOADS, Callers, Tokens, counted_tokens
+
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
+SHAPES = {
+    "qwen3-0.6b": ("qwen3", True, (151936, 1024, 3072, 28, 16, 8, 128)),
+    "llama-3.1-8b": ("llama", False, (128256, 4096, 14336, 32, 32, 8, 128)),
+    "toy": ("llama", False, (128, 32, 32, 1, 2, 1, 16)),
+}
+DEVICE, DTYPE = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
+Rates = dict[str, float]
+
+
+def best_seconds(work: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(8):
+        began = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def ceilings() -> tuple[float, float]:
+    """Bytes and FLOP a second."""
+    edge = 8192 if DEVICE == "cuda" else 64
+    data, matrix = torch.ones(16 * edge * edge, device=DEVICE), torch.randn(edge, edge, device=DEVICE)
+    matrix = matrix.to(getattr(torch, DTYPE))
+    return data.nbytes / best_seconds(data.sum), 2 * edge**3 / best_seconds(lambda: matrix @ matrix)
+
+
+def measure(run: Run, workloads: tuple[str, ...], tokens: Tokens) -> Rates:
+    rates = {}
+    for name in workloads:
+        run(WORKLOADS[name](replace(tokens, scale=tokens.scale / 8)))
+        callers = WORKLOADS[name](tokens)
+        check_counts(callers, timings := run(callers))
+        rates[name] = counted_tokens(name, callers) / wall_time(timings)
+    return rates
+
+
+def continuous_batching(model: Any, callers: Callers) -> list[Timing]:
+    prompts, (first, *_) = [request.prompt for (request,) in callers], callers[0]
+    generation = GenerationConfig(max_new_tokens=first.max_tokens, do_sample=False, eos_token_id=-1)
+    memory = ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=2048)
+    sent = time.perf_counter()
+    outputs = model.generate_batch(prompts, generation, memory, persistent_manager=True).values()
+    ended = time.perf_counter()
+    return [
+        Timing(sent, len(each.prompt_ids), len(each.generated_tokens), [ended], ended) for each in outputs
+    ]
+
+
+def peers(folder: str, tokens: Tokens) -> dict[str, Rates]:
+    generate, workloads = Generate(folder, DTYPE, DEVICE), ("solo", "batch", "prefill")
+    rates = {"transformers.generate": measure(generate.run, workloads, tokens)}
+    try:
+        rates["continuous batching"] = measure(
+            partial(continuous_batching, generate.model), workloads, tokens
+        )
+    except Exception as error:  # its interface changes between releases
+        print(f"transformers' continuous batching failed: {error!r}")
+    return rates
+
+
+def ours(folder: str, tokens: Tokens, repeatable: bool) -> Rates:
+    config = {"backend": "cuda", "device": DEVICE, "dtype": DTYPE, "repeatable": repeatable}
+    config |= {"max_num_batched_tokens": 2048, "max_model_len": max(tokens.count(4096), 64)}
+    engine = BareEngine(folder, json.dumps(config))
+    if engine.engine.runner.backend.name != "cuda":
+        raise SystemExit("The kernels failed their check at start.")
+    workloads = ("solo", "batch", "prefill") if repeatable else tuple(WORKLOADS)
+    return measure(partial(run_steps, engine), workloads, tokens)
+
+
+def save_model(shape: str, folder: str) -> tuple[int, int]:
+    """The weights in the layers, and in the output matrix."""
+    kind, tied, sizes = SHAPES[shape]
+    fields = dict(zip(_SIZES.split(), sizes, strict=True))
+    config = AutoConfig.for_model(kind, **fields, tie_word_embeddings=tied, max_position_embeddings=8192)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE))
+    model.save_pretrained(Path(folder), max_shard_size="4GB")
+    return sum(each.numel() for each in model.model.layers.parameters()), model.lm_head.weight.numel()
+
+
+def freeing(work: Callable[..., Any], *arguments: Any) -> Any:
+    result = work(*arguments)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
+    args = parser.parse_args()
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    bandwidth, flops = freeing(ceilings)
+    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU"
+    print(f"{card}: {bandwidth / 1e9:,.0f} GB/s read, {flops / 1e12:,.1f} TFLOP/s in {DTYPE}")
+
+    for shape in args.shapes:
+        tokens = Tokens(SHAPES[shape][2][0], args.scale)
+        with tempfile.TemporaryDirectory() as folder:
+            in_layers, in_head = freeing(save_model, shape, folder)
+            rates = {"headrace": freeing(ours, folder, tokens, False)}
+            rates |= {"headrace --repeatable": freeing(ours, folder, tokens, True)} | freeing(
+                peers, folder, tokens
+            )
+        rows = (
+            [name, *(f"{each[w]:,.0f}" if w in each else "" for w in WORKLOADS)]
+            for name, each in rates.items()
+        )
+        own, step_bytes = rates["headrace"], (in_layers + in_head) * getattr(torch, DTYPE).itemsize
+        print(f"\n{report.table([f'{shape}, tokens/s', *WORKLOADS], rows)}\n")
+        print(f"solo is {own['solo'] * step_bytes / bandwidth:.0%} of the bandwidth limit (8B target: 75%)")
+        print(f"prefill is {own['prefill'] * 2 * in_layers / flops:.0%} of the matrix rate (55%)")
+        if peer := rates.get("continuous batching"):
+            print(f"batch is {own['batch'] / peer['batch']:.2f}× continuous batching (1.5×)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

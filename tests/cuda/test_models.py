@@ -1,0 +1,51 @@
+"""Every family on the cuda back end, and what happens when its kernels are wrong."""
+
+import pytest
+import torch
+
+from headrace.engine.runner import Runner
+from headrace.ops.cuda import attention, backend
+from tests.engine.driving import engine_config
+from tests.models.parity import ADAPTED, SHAPES, TOLERANCE, assert_close, forward_in_pieces, random_embeddings
+from tests.tiny_models import save_tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+# The interpreter is slow. Between them, these have every feature.
+FEW = ("odd-sizes-biases", "phi3", "gemma2", "gemma3", "gpt2")
+CASES = [(name, "float32") for name in FEW] + [("qwen3", "float16")]
+if torch.cuda.is_available():
+    CASES = [(name, "float32") for name in (*SHAPES, "gpt2", "mixtral")]
+    CASES += [("llama3-head-128", "bfloat16"), ("qwen3", "float16")]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_parity_with_the_reference(tmp_path, cuda, name, dtype):
+    folder = save_tiny_model(tmp_path, **(SHAPES | ADAPTED)[name])
+    runner = Runner(folder, engine_config(**cuda | {"dtype": dtype}, max_num_seqs=2))
+    reference = Runner(folder, engine_config(dtype="float32"))
+    embeddings = random_embeddings(64) if name == "gemma3" else None
+    kind = "hidden_states" if name == "phi3" else "logits"
+    actual, expected = (forward_in_pieces(getattr(each, kind), embeddings) for each in (runner, reference))
+    assert runner.backend.is_triton
+    assert_close({kind: actual}, {kind: expected}, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises", "adapter"])
+def test_kernels_that_fail_their_check_are_not_used(tmp_path, cuda, monkeypatch, caplog, fault):
+    def attend(queries, *rest):
+        return queries.clone() if fault != "raises" else 1 / 0
+
+    monkeypatch.setattr(attention, "attend", attend)
+    folder = save_tiny_model(tmp_path, **ADAPTED["gpt2"] if fault == "adapter" else {})
+    runner = Runner(folder, engine_config(**cuda))
+    assert not runner.backend.is_triton and "IS WRONG" in caplog.text.replace("ARE", "IS")
+    expected = forward_in_pieces(Runner(folder, engine_config(dtype="float32")).logits)
+    assert_close({"": forward_in_pieces(runner.logits)}, {"": expected}, TOLERANCE["float32"])
+
+
+def test_a_sampler_that_fails_its_check_is_not_used(tmp_path, cuda, monkeypatch):
+    monkeypatch.setattr(backend, "draw", lambda logits, draws: logits.argmax(1))
+    assert (
+        Runner(save_tiny_model(tmp_path), engine_config(**cuda, max_model_len=24)).backend.name == "reference"
+    )
