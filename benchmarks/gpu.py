@@ -1,4 +1,4 @@
-"""The five workloads on a GPU, on random weights: the bare engine beside transformers and the card's ceilings.
+"""The five workloads on a GPU, on random weights: the engine beside transformers and the card's limits.
 
 It needs only torch, Triton and transformers. Without a GPU it runs in Triton's interpreter, to test itself.
 """
@@ -25,7 +25,8 @@ from benchmarks.workers.generate import Generate
 from benchmarks.workers.protocol import Run, run_steps
 from benchmarks.workloads import WORKLOADS, Callers, Tokens, counted_tokens
 
-_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
+_SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+_SIZES += ["num_attention_heads", "num_key_value_heads", "head_dim"]
 SHAPES = {
     "qwen3-0.6b": ("qwen3", True, (151936, 1024, 3072, 28, 16, 8, 128)),
     "llama-3.1-8b": ("llama", False, (128256, 4096, 14336, 32, 32, 8, 128)),
@@ -62,25 +63,27 @@ def measure(run: Run, workloads: tuple[str, ...], tokens: Tokens) -> Rates:
     return rates
 
 
-def continuous_batching(model: Any, callers: Callers) -> list[Timing]:
-    prompts, (first, *_) = [request.prompt for (request,) in callers], callers[0]
-    generation = GenerationConfig(max_new_tokens=first.max_tokens, do_sample=False, eos_token_id=-1)
-    memory = ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=2048)
-    sent = time.perf_counter()
-    outputs = model.generate_batch(prompts, generation, memory, persistent_manager=True).values()
+def continuous_batching(manager: Any, callers: Callers) -> list[Timing]:
+    sent, outputs = time.perf_counter(), {}
+    ids = [manager.add_request(each.prompt, max_new_tokens=each.max_tokens) for (each,) in callers]
+    while len(outputs) < len(ids):
+        if (output := manager.get_result(timeout=120)) is None:
+            raise TimeoutError("no result came")
+        outputs[output.request_id] = output
     ended = time.perf_counter()
-    return [
-        Timing(sent, len(each.prompt_ids), len(each.generated_tokens), [ended], ended) for each in outputs
-    ]
+    counts = ((len(outputs[each].prompt_ids), len(outputs[each].generated_tokens)) for each in ids)
+    return [Timing(sent, *each, [ended], ended) for each in counts]
 
 
 def peers(folder: str, tokens: Tokens) -> dict[str, Rates]:
     generate, workloads = Generate(folder, DTYPE, DEVICE), ("solo", "batch", "prefill")
     rates = {"transformers.generate": measure(generate.run, workloads, tokens)}
     try:
-        rates["continuous batching"] = measure(
-            partial(continuous_batching, generate.model), workloads, tokens
-        )
+        with generate.model.continuous_batching_context_manager(
+            GenerationConfig(do_sample=False, eos_token_id=-1),
+            continuous_batching_config=ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=2048),
+        ) as manager:
+            rates["continuous batching"] = measure(partial(continuous_batching, manager), workloads, tokens)
     except Exception as error:  # its interface changes between releases
         print(f"transformers' continuous batching failed: {error!r}")
     return rates
@@ -99,7 +102,7 @@ def ours(folder: str, tokens: Tokens, repeatable: bool) -> Rates:
 def save_model(shape: str, folder: str) -> tuple[int, int]:
     """The weights in the layers, and in the output matrix."""
     kind, tied, sizes = SHAPES[shape]
-    fields = dict(zip(_SIZES.split(), sizes, strict=True))
+    fields = dict(zip(_SIZES, sizes, strict=True))
     config = AutoConfig.for_model(kind, **fields, tie_word_embeddings=tied, max_position_embeddings=8192)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE))

@@ -1,4 +1,4 @@
-"""Compiles every kernel for an architecture, with no GPU: the back end runs on shapes alone, and launches nothing.
+"""Compiles every kernel with no GPU: the back end runs on shapes alone, and launches nothing.
 
 python -m tests.cuda.compiling ARCH [MODEL...]
 """

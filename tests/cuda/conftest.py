@@ -1,7 +1,8 @@
-"""These tests need only torch, Triton, transformers and pytest. Without a GPU, Triton's interpreter runs them."""
+"""These tests need only torch, Triton, transformers and pytest. Without a GPU, they are interpreted."""
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,3 +26,11 @@ def dtype(request, device):
 def cuda(device):
     """An engine's settings."""
     return {"backend": "cuda", "device": device, "dtype": "float32"}
+
+
+@pytest.fixture
+def even_dot(monkeypatch):
+    """The interpreter multiplies with numpy's BLAS, whose order of summing depends on a row's place."""
+    monkeypatch.setattr(
+        np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a.astype(dtype), b.astype(dtype))
+    )

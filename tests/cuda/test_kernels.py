@@ -53,6 +53,7 @@ def test_gated_activation(noise, gelu, size):
     )
 
 
+@pytest.mark.usefixtures("even_dot")
 def test_a_matrix_products_rows_do_not_depend_on_the_batch(noise):
     x, weight, bias = noise(70, 200), noise(130, 200), noise(130)
     out = matmul.linear(x, weight, bias)
@@ -81,6 +82,7 @@ def test_rotary_and_the_write_to_the_cache(noise, device, dtype, size, turned, h
     ("heads", "key_size", "value_size", "window", "cap"),
     [((4, 1), 128, 128, 0, 0), ((7, 1), 24, 16, 300, 0), ((2, 2), 256, 256, 37, 2.0)],
 )
+@pytest.mark.usefixtures("even_dot")
 def test_attention_and_that_decoding_gives_the_bits_of_prefill(
     noise, device, heads, key_size, value_size, window, cap
 ):

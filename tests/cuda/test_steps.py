@@ -85,6 +85,7 @@ def test_each_decode_step_is_launched_before_the_last_is_read(model, cuda):
     assert engine.lookahead.num_rows_used == 3 * 5
 
 
+@pytest.mark.usefixtures("even_dot")
 def test_with_repeatable_products_nothing_but_the_request_decides_a_bit(tmp_path, cuda, device):
     on_gpu = device == "cuda"
     sizes = (

@@ -1,6 +1,5 @@
 """The reference back end against transformers, and the cpu back end against both."""
 
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
