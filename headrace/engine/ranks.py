@@ -21,9 +21,9 @@ class Ranks:
         self.rank, self.size, self._repeatable = rank, size, repeatable
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-        backend, store = "nccl" if device == "cuda" else "gloo", dist.FileStore(meeting, size)
+        backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=10)
+            backend, f"file://{meeting}", rank=rank, world_size=size, timeout=timedelta(minutes=10)
         )
         self._control = dist.new_group(backend="gloo", timeout=timedelta(days=10_000))  # it waits while idle
 
