@@ -1,5 +1,7 @@
 """The actors that hold the other slices of a tensor-parallel replica."""
 
+import logging
+import os
 import secrets
 import tempfile
 from collections.abc import Callable
@@ -12,6 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 if TYPE_CHECKING:
     from headrace.engine.runner import EngineConfig
 
+logger = logging.getLogger(__name__)
+
 
 class RankActor:
     def follow(self, folder: Path, config: "EngineConfig", rank: int, size: int, meeting: str) -> None:
@@ -19,7 +23,11 @@ class RankActor:
         from headrace.engine.runner import Runner
 
         ranks = Ranks(rank, size, meeting, config.device, config.repeatable)
-        ranks.follow(Runner(folder, config, ranks).hidden_states)
+        try:
+            ranks.follow(Runner(folder, config, ranks).hidden_states)
+        except Exception:
+            logger.exception("Rank %d has failed.", rank)
+            os._exit(1)  # which closes its sockets, or the others would wait for it
 
 
 class Team:

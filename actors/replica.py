@@ -1,6 +1,7 @@
 """A replica as a Serve deployment."""
 
 import gc
+import logging
 
 import ray
 from ray import serve
@@ -9,6 +10,8 @@ from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
 from headrace.settings import Settings
 from headrace.streams.store import Store
+
+logger = logging.getLogger(__name__)
 
 _ON_A_GPU = {"max_num_batched_tokens": 2048}
 
@@ -27,6 +30,8 @@ class ReplicaActor:
 
         folder = fetch_model(settings.model)
         device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+        if ray.get_gpu_ids() and device == "cpu":
+            logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")
         stated = settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
         config = EngineConfig(**{"device": device, **(_ON_A_GPU if device == "cuda" else {}), **stated})
         self._id = serve.get_replica_context().replica_id.unique_id

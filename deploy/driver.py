@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -101,6 +102,7 @@ def _deploy(
             num_cpus=cores
             if cores != os.cpu_count()
             else None,  # Ray heeds a container's limit, but no affinity
+            num_gpus=0 if version("torch").endswith("+cpu") else None,
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=256 << 20,

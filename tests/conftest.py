@@ -1,3 +1,4 @@
+import os
 import secrets
 import tempfile
 from pathlib import Path
@@ -13,6 +14,8 @@ from headrace.settings import Settings
 from headrace.streams.keys import Keyspace
 from tests.serving import MODEL
 from tests.tiny_models import save_tiny_model
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make check-cuda` is for GPUs
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
 settings.register_profile(

@@ -30,7 +30,7 @@ def started(settings: Settings) -> Iterator["Cluster"]:
                     print(f"{step} ...", file=sys.stderr)
 
             cluster = stack.enter_context(run_cluster(settings, show))
-        replica = cluster.client.cluster()["replicas"][0]
+        replica, *_ = replicas = cluster.client.cluster()["replicas"]
         by_choice = (
             settings.backend != "auto" or settings.dtype.startswith("float") or settings.tensor_parallel > 1
         )
@@ -40,12 +40,9 @@ def started(settings: Settings) -> Iterator["Cluster"]:
                 "Install a C++ compiler, then install Headrace again.",
                 file=sys.stderr,
             )
-        if (replica["backend"], replica["variant"]) == (
-            "reference",
-            "cuda",
-        ) and settings.backend != "reference":
+        if any(each["variant"] == "cuda" for each in replicas) and settings.backend != "reference":
             print(
-                "WARNING: the CUDA kernels failed their check on this GPU, so the far slower reference "
+                "WARNING: the CUDA kernels failed their check on a GPU, so the far slower reference "
                 "back end is running. The replica's log has the cause.",
                 file=sys.stderr,
             )

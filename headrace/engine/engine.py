@@ -57,6 +57,7 @@ class Engine:
         self.speculator = Speculator(self.scheduler, self.runner, config, drafter)
         self.lookahead = Lookahead(self.scheduler, self.runner.logits)
         self.headroom = Headroom(config.max_num_batched_tokens)
+        self._step_rows = 0
         self.sequences: dict[str, Sequence] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -91,16 +92,19 @@ class Engine:
     def launch(self, chunks: list[Chunk]) -> Launched:
         """On a GPU this returns before the logits are computed. Abort nothing until `collect`."""
         began = time.perf_counter()
-        ahead, logits = self.lookahead.take(chunks)
-        taken = set(ahead)
-        rest = [chunk for chunk in chunks if chunk not in taken]
+        self._step_rows = sum(end - start for _, start, end in chunks)
         try:
-            self.speculator.propose(rest)
+            ahead, logits = self.lookahead.take(chunks)
+            taken = set(ahead)
+            rest = [chunk for chunk in chunks if chunk not in taken]
+            if not self.headroom.is_short:
+                self.speculator.propose(rest)
+                self._step_rows += sum(len(chunk.sequence.drafts) for chunk in rest)
             new, others = _run(self.runner.logits, [each for each in rest if not wants_hidden_states(each)])
             _, pooled = _run(self.runner.hidden_states, list(filter(wants_hidden_states, rest)))
             logits = new if not ahead else torch.cat([logits, new]) if len(new) else logits
         except torch.OutOfMemoryError:
-            return Launched(chunks, logits, [], began, is_out_of_memory=True)
+            return Launched(chunks, torch.empty(0, 0), [], began, is_out_of_memory=True)
         return Launched(ahead + rest, logits, others + pooled, began)
 
     def collect(self, launched: Launched) -> list[Output]:
@@ -122,6 +126,8 @@ class Engine:
                 outputs.append(Output(sequence, None, None, True))
             elif sequence.gap == 0:
                 outputs += self._verify(rows[-1 - len(sequence.drafts) :], sequence)
+        if launched.logits.is_cuda and not ready:  # or the next step would be charged for this one
+            torch.cuda.synchronize()
         self.pacer.observe(launched.chunks, time.perf_counter() - launched.began)
         return outputs
 
@@ -129,7 +135,7 @@ class Engine:
         """Out of memory: the chunks are computed again in smaller steps, and a single row fails."""
         for sequence, start, _ in chunks:
             sequence.num_computed, sequence.drafts = start, []
-        if self.headroom.shrink(sum(end - start for _, start, end in chunks)):
+        if self.headroom.shrink(self._step_rows):
             return []
         error = StreamError("The GPU ran out of memory.", code="out_of_memory")
         return [Output(chunk.sequence, None, None, True, error) for chunk in chunks]

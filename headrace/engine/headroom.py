@@ -11,10 +11,14 @@ class Headroom:
     def __init__(self, most_rows: int) -> None:
         self._most, self._limit, self._steps_left = most_rows, most_rows, 0
 
+    @property
+    def is_short(self) -> bool:
+        return self._limit < self._most
+
     def next_limit(self) -> int:
         """The most rows of the next step."""
         self._steps_left -= 1
-        if self._steps_left < 0 and self._limit < self._most:
+        if self._steps_left < 0 and self.is_short:
             self._limit, self._steps_left = min(2 * self._limit, self._most), _RECOVERY_STEPS
         return self._limit
 

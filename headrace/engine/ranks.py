@@ -26,6 +26,7 @@ class Ranks:
             backend, f"file://{meeting}", rank=rank, world_size=size, timeout=timedelta(minutes=10)
         )
         self._control = dist.new_group(backend="gloo", timeout=timedelta(days=10_000))  # it waits while idle
+        self.total(torch.zeros(1, device=device)).item()  # NCCL connects at its first use, through the file
 
     def total(self, x: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks. An all-reduce chooses its order by the size of the batch."""

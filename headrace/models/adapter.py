@@ -65,6 +65,7 @@ class Adapter:
         self.block_bytes = sum(part.nbytes for cache in self._one_block for part in cache)
         if triton:
             self.is_triton = self._triton_agrees(min(max_model_len, _CHECKED_TOKENS))
+            self.variant = "triton" if self.is_triton else device
 
     def default_cache_bytes(self) -> int:
         return default_cache_bytes(self._device)

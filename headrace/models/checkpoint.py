@@ -57,4 +57,7 @@ def load_pretrained(kind: Any, folder: Path, device: str, dtype: str, **options:
     # transformers fills these with random numbers. An encoder's pooler is never used.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise StartupError(f"The weights in {folder} have no tensor {missing[0]}.")
-    return model.to(device).eval()
+    try:
+        return model.to(device).eval()
+    except torch.OutOfMemoryError:
+        raise StartupError("The weights do not fit the GPU.") from None
