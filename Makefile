@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test test-all lint bench chaos check-cuda setup redis
+.PHONY: run test test-all lint bench chaos check-cuda check-k8s setup redis
 
 # Flags go in ARGS: make run ARGS="--replicas 2"
 run: setup
@@ -13,6 +13,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 -m 'not slow' $(ARGS)
 
 test-all: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt playwright schemathesis
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)
@@ -26,6 +27,12 @@ bench: setup
 
 check-cuda: $(INSTALLED)
 	$(BIN)/python tests/cuda/check.py $(ARGS)
+
+# Where micromamba is, it installs the programs that are missing.
+check-k8s:
+	@command -v kube-apiserver >/dev/null || test -x .venv/k8s/bin/kube-apiserver || ! command -v micromamba >/dev/null \
+		|| micromamba create -q -y -p "$(CURDIR)/.venv/k8s" -c conda-forge kubernetes-server kubernetes-client etcd
+	PATH="$(CURDIR)/.venv/k8s/bin:$$PATH" $(PYTHON) k8s/check.py
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

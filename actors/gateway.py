@@ -26,7 +26,13 @@ from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
 
 _ROUTER_RESTART_S = 45
-_ROUTER_TIMEOUTS_S = {"submit": _ROUTER_RESTART_S, "release": _ROUTER_RESTART_S, "withdraw": 3, "state": 3}
+_ROUTER_TIMEOUTS_S = {
+    "submit": _ROUTER_RESTART_S,
+    "release": _ROUTER_RESTART_S,
+    "withdraw": 3,
+    "state": 3,
+    "tallies": 3,
+}
 _PORT_PATIENCE_S = 20
 _EMBEDDER_TIMEOUT_S = 600
 

@@ -2,12 +2,14 @@
 
 import gc
 import logging
+from contextlib import suppress
 
 import ray
 from ray import serve
 
 from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
+from headrace.protocol.errors import UnavailableError
 from headrace.settings import Settings
 from headrace.streams.store import Store
 
@@ -28,7 +30,7 @@ class ReplicaActor:
         from headrace.replica.worker import Worker
         from headrace.text.loading import load_text
 
-        folder = fetch_model(settings.model)
+        folder = fetch_model(settings.model, code=settings.trust_remote_code)
         device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
         if ray.get_gpu_ids() and device == "cpu":
             logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")
@@ -36,7 +38,8 @@ class ReplicaActor:
         config = EngineConfig(**{"device": device, **(_ON_A_GPU if device == "cuda" else {}), **stated})
         self._id = serve.get_replica_context().replica_id.unique_id
         node = ray.get_runtime_context().get_node_id()
-        store = Store(settings.keyspace())
+        store = self._store = Store(settings.keyspace())
+        self._cluster_id = cluster_id
         text = load_text(folder, settings.model_name, settings.tokenizer, settings.chat_template)
         self._team = Team(folder, config) if settings.tensor_parallel > 1 else None
         engine = Engine(folder, config, self._team.ranks if self._team else None)
@@ -49,6 +52,13 @@ class ReplicaActor:
 
     async def run(self, stream_id: str, turn: int, *, target: str) -> bool:
         return target == self._id and await self._worker.run(stream_id, turn)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve's autoscaler hears only from the replicas, so they pass the router's figure on."""
+        with suppress(UnavailableError):
+            if (demand := await self._store.demand(self._cluster_id)) is not None:
+                return {"demand": demand}
+        return {}
 
     async def check_health(self) -> None:
         self._worker.check_health()

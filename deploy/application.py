@@ -11,10 +11,12 @@ from ray.serve import Application
 from headrace.actors.embedder import EmbedderActor
 from headrace.actors.gateway import GatewayActor
 from headrace.actors.replica import ReplicaActor
-from headrace.deploy.resources import Share, replica_share
+from headrace.deploy.autoscaling import autoscaling
+from headrace.deploy.resources import Share, promised_nodes, replica_share
+from headrace.protocol.errors import StartupError
 from headrace.router.actor import RouterActor
 from headrace.router.pin import pinning
-from headrace.settings import Settings
+from headrace.settings import Settings, load_settings
 
 _COMMON: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
@@ -27,6 +29,7 @@ _ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 _UNLIMITED = 100_000  # the router's queue is the bound
@@ -50,35 +53,59 @@ def _placement(share: Share, num_ranks: int) -> dict[str, Any]:
     return group if num_ranks > 1 else {}
 
 
-def build(settings: Settings, listen: bool = False) -> Application:
+def app(arguments: dict[str, Any]) -> Application:
+    """For a Serve config, whose `args` are settings. The node's HEADRACE_* variables add to them."""
+    settings = load_settings(**arguments)
+    settings.keyspace()
+    if not (settings.all_keys or settings.allow_unauthenticated):
+        raise StartupError(
+            "Serve's proxy listens beyond loopback: set `api_key`, or `allow_unauthenticated`."
+        )
+    return build(settings, nodes=promised_nodes(settings))
+
+
+def _off_an_empty_head() -> dict[str, Any]:
+    """A head that offers no CPU is meant to run nothing."""
+    heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+    ids = [node["NodeID"] for node in heads if not node["Resources"].get("CPU")]
+    return {"label_selector": {"ray.io/node-id": f"!{ids[0]}"}} if ids else {}
+
+
+def build(
+    settings: Settings, listen: bool = False, nodes: list[dict[str, float]] | None = None
+) -> Application:
     """With `listen`, the gateway runs on the caller's node and listens on the settings' host and port."""
-    share = replica_share(settings, live_nodes())
+    share = replica_share(settings, nodes or live_nodes())
     settings = settings.model_copy(update={"threads": share.threads})
     cluster_id = _cluster_id(settings)
     light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
+    aside = light | _off_an_empty_head()
     here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
 
     replicas = serve.deployment(
         ReplicaActor,
         name="replica",
-        num_replicas=share.replicas,
         max_ongoing_requests=_UNLIMITED,
         request_router_config=pinning(),
+        **{"autoscaling_config": autoscaling(settings)}
+        if settings.max_replicas
+        else {"num_replicas": share.replicas},
         ray_actor_options=light | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
         **_placement(share, settings.tensor_parallel),
         **_COMMON,
     ).bind(settings, cluster_id)
     router = serve.deployment(
-        RouterActor, name="router", max_ongoing_requests=_UNLIMITED, ray_actor_options=light, **_COMMON
+        RouterActor, name="router", max_ongoing_requests=_UNLIMITED, ray_actor_options=aside, **_COMMON
     ).bind(settings, cluster_id, replicas)
     embedder = serve.deployment(
-        EmbedderActor, name="embedder", max_ongoing_requests=_UNLIMITED, ray_actor_options=light, **_COMMON
+        EmbedderActor, name="embedder", max_ongoing_requests=_UNLIMITED, ray_actor_options=aside, **_COMMON
     )
     return serve.deployment(
         GatewayActor,
         name="gateway",
         max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,  # an OpenAI client cannot attach again
-        ray_actor_options=light | here,
+        num_replicas=1 if listen else settings.gateways,
+        ray_actor_options=aside | here,
         **_COMMON,
     ).bind(settings, router, embedder.bind(settings) if settings.embedding_model else None, listen)

@@ -68,7 +68,7 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
         client = stack.enter_context(
-            Client(url, api_key=_reveal(settings.api_key) if settings.api_key else None)
+            Client(url, api_key=_reveal(settings.all_keys[0]) if settings.all_keys else None)
         )
         _await_replicas(client, message["deployed"])
         yield Cluster(

@@ -23,7 +23,7 @@ def replica_share(settings: Settings, nodes: list[dict[str, float]]) -> Share:
         raise StartupError("--tensor-parallel needs a whole GPU for each rank, so --num-gpus must be 1.")
     if any(gpus) and settings.backend != "cpu":
         room = sum(count * int(1 / settings.num_gpus + 1e-6) // ranks for count in gpus)
-        replicas = settings.replicas or max(room, 1)
+        replicas = settings.replicas or (1 if settings.max_replicas else max(room, 1))
         if replicas > room:
             raise StartupError(
                 f"{replicas} replicas need {ranks * settings.num_gpus:g} GPUs each on one node, "
@@ -35,10 +35,18 @@ def replica_share(settings: Settings, nodes: list[dict[str, float]]) -> Share:
     cores, replicas = [node["CPU"] for node in nodes if node.get("CPU")], settings.replicas or 1
     if not cores:
         raise StartupError("No node of the Ray cluster offers a CPU.")
-    fair = min(cores) / math.ceil(replicas / len(cores)) / ranks
+    fair = min(cores) / math.ceil((settings.max_replicas or replicas) / len(cores)) / ranks
     threads = settings.threads or max(int(fair), 1)
     # Replicas may share a core. Ray takes a fraction only below one, to four places.
     return Share(replicas, threads, min(threads, int(fair)) or math.floor(fair * 1e4) / 1e4, 0)
+
+
+def promised_nodes(settings: Settings) -> list[dict[str, float]] | None:
+    """A node for each replica, where the settings say what one needs. Under KubeRay, none may be up yet."""
+    ranks, count = settings.tensor_parallel, settings.max_replicas or settings.replicas or 1
+    if settings.backend == "cuda":
+        return [{"GPU": ranks}] * count if settings.replicas or settings.max_replicas else None
+    return [{"CPU": settings.threads * ranks}] * count if settings.threads else None
 
 
 def check_free(settings: Settings, nodes: list[dict[str, float]], free: dict[str, float]) -> None:

@@ -1,10 +1,10 @@
 """Every setting of a cluster. Each is a flag, a HEADRACE_* variable and a key of the YAML config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_core import from_json
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -18,11 +18,19 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 JsonOptions = Annotated[
     Options, NoDecode, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 ]
-Hosts = Annotated[
-    list[str],
-    NoDecode,
-    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
-]
+_SPLIT = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
+Hosts = Annotated[list[str], NoDecode, _SPLIT]
+
+
+def _fits_a_header(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value()
+    if not (text and text.isascii() and text.isprintable() and " " not in text):
+        raise ValueError("must be printable ASCII without spaces, and not empty")
+    return key
+
+
+Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+Keys = Annotated[list[Key], NoDecode, _SPLIT]
 
 
 class Settings(BaseSettings):
@@ -43,6 +51,8 @@ class Settings(BaseSettings):
     """A Hub id, a folder or a tokenizer.json. Default: the model's own."""
     chat_template: str | None = None
     """A template's name, file or text. Default: the model's own, else one chosen by its id."""
+    trust_remote_code: bool = False
+    """Runs the Python code that comes with the model."""
     draft_model: str | None = None
     """A smaller model with the same vocabulary, to guess tokens for `speculative` requests."""
     embedding_model: str | None = None
@@ -53,6 +63,14 @@ class Settings(BaseSettings):
     """Hosts that image URLs may point to, separated by commas. Default: data: URLs only."""
     replicas: int | None = Field(None, ge=1)
     """Copies of the model. Default: as many as the GPUs hold, or else one."""
+    max_replicas: int | None = Field(None, ge=1)
+    """Scales with the load, from --replicas (or one) up to this."""
+    scale_up_delay_s: float = Field(5, ge=0, allow_inf_nan=False)
+    """How long the load must be too high before a replica is added."""
+    scale_down_delay_s: float = Field(300, ge=0, allow_inf_nan=False)
+    """How long it must be low before one is removed."""
+    gateways: int = Field(1, ge=1)
+    """Gateways behind Serve's proxy. `headrace serve` has one, on its own port."""
     num_gpus: float = Field(1, ge=0.01, le=1)
     """The share of a GPU that a replica takes, where there are GPUs."""
     tensor_parallel: int = Field(1, ge=1, le=64)
@@ -61,8 +79,10 @@ class Settings(BaseSettings):
     """The address to listen on. Beyond loopback it needs --api-key or --allow-unauthenticated."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
-    api_key: SecretStr | None = None
+    api_key: Key | None = None
     """A bearer token that every route but /health and /ready asks for."""
+    api_keys: Keys = Field(default_factory=list)
+    """More keys, separated by commas. Each has its own streams, cache and share of the queue."""
     allow_unauthenticated: bool = False
     """Listen beyond loopback without an API key."""
     address: str | None = None
@@ -109,13 +129,15 @@ class Settings(BaseSettings):
     override_generation_config: JsonOptions = Field(default_factory=Options)
     """Defaults for request fields, as JSON, over those of the model's generation config."""
 
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        text = "x" if key is None else key.get_secret_value()
-        if not (text and text.isascii() and text.isprintable() and " " not in text):
-            raise ValueError("must be printable ASCII without spaces, and not empty")
-        return key
+    @model_validator(mode="after")
+    def _has_a_range(self) -> Self:
+        if self.max_replicas and self.max_replicas < (self.replicas or 1):
+            raise ValueError("have `max_replicas` below `replicas`")
+        return self
+
+    @property
+    def all_keys(self) -> list[SecretStr]:
+        return [self.api_key, *self.api_keys] if self.api_key else self.api_keys
 
     @property
     def model_name(self) -> str:

@@ -33,7 +33,6 @@ class RouterActor:
                 call.cancel()  # or it would hold up the replica's drain
                 raise
 
-        self._max_num_seqs = settings.max_num_seqs
         store = Store(settings.keyspace())
         roster = Roster(settings.max_num_seqs, settings.replica_timeout_s, is_serving)
         policy = RoundRobin() if settings.routing == "round_robin" else Policy()
@@ -55,14 +54,20 @@ class RouterActor:
     async def state(self) -> ClusterState:
         roster = self._dispatcher.roster
         node = ray.get_runtime_context().get_node_id()
-        router = {
+        router: dict[str, float | str] = {
             "pid": os.getpid(),
             "node": node,
             "queued": len(self._dispatcher.queue),
             "open": len(self._dispatcher.open),
-            "places": self._max_num_seqs * len(roster.views()),
+            "places": roster.capacity * len(roster.views()),
+            "demand": round(self._dispatcher.demand(), 3),
         }
         return ClusterState(router, roster.statuses(), roster.model)
+
+    async def tallies(self) -> dict[str, dict[str, float]]:
+        """Each replica's, and under "" its own."""
+        members = self._dispatcher.roster.members
+        return {"": self._dispatcher.tally, **{name: member.tally for name, member in members.items()}}
 
     async def check_health(self) -> None:
         self._supervisor.check_health()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from dataclasses import dataclass, replace
 from headrace.protocol.cluster import Order, Ticket
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, QueueFullError, UnavailableError
 from headrace.protocol.spec import StreamSpec
+from headrace.protocol.tally import Tally
+from headrace.router.demand import demand
 from headrace.router.policy import Policy
 from headrace.router.roster import Roster
 from headrace.router.tasks import Tasks
@@ -42,8 +45,12 @@ class Dispatcher:
         self.roster, self.policy, self.tasks = roster, policy, Tasks()
         self.queue = Queue()
         self.calls: dict[str, Call] = {}
-        self.open: set[str] = set()  # queued, running, or being stored
-        self._open_bulk: set[str] = set()
+        self.tally = Tally()
+        self._kinds: dict[
+            str, tuple[str, bool]
+        ] = {}  # of each open stream: its tenant, and whether it is bulk
+        self._num_open: Counter[tuple[str, bool]] = Counter()
+        self.open = self._kinds.keys()  # queued, running, or being stored
         self._is_due = False
         self._store, self._run, self._max_queued = store, run, max_queued
 
@@ -93,6 +100,7 @@ class Dispatcher:
         """Moves these replicas' streams. Their next replica fences the old one off."""
         for call in reversed([call for call in self.calls.values() if call.replica.id in replica_ids]):
             call.task.cancel()
+            self.tally.add("moves")
             self._retry(self._hang_up(call), blame)
 
     def acquit(self, call: Call) -> None:
@@ -109,6 +117,9 @@ class Dispatcher:
                 self._forget(stream_id)
             except UnavailableError:
                 await asyncio.sleep(1)
+
+    def demand(self) -> float:
+        return demand(self.roster.statuses(), len(self.open), self.queue.num_tokens, self.roster.capacity)
 
     def dispatch_soon(self) -> None:
         """Once for all the reports that come meanwhile."""
@@ -132,7 +143,7 @@ class Dispatcher:
                 continue
             if replica := self.policy.choose(ticket, replicas, now - entry.since):
                 self._place(entry, replica)
-                self.queue.served()
+                self.queue.served(entry)
                 placed.append(ticket.stream_id)
                 free = [each for each in free if each.num_open < each.capacity]
                 takes_bulk = any(each.has_bulk_room for each in free)
@@ -142,13 +153,13 @@ class Dispatcher:
             self.queue.remove(stream_id)
 
     def _check_room(self, tickets: list[Ticket]) -> None:
-        """Bulk streams and the others have a queue each, so that neither kind gets the other refused."""
+        """Each tenant has one bound for bulk streams and one for others, so none gets another refused."""
         if not (replicas := self.roster.views()):
             raise UnavailableError("No replica is ready.")
         room, count = sum(each.capacity for each in replicas) + self._max_queued, len(tickets)
         if count > room:
             raise InvalidRequestError(f"The request has {count} streams; this cluster holds {room}.", "n")
-        num_open = len(self._open_bulk) if tickets[0].is_bulk else len(self.open) - len(self._open_bulk)
+        num_open = self._num_open[tickets[0].tenant, tickets[0].is_bulk]
         if num_open + count > room:
             raise QueueFullError(
                 f"The queue has no room for {count} more: {num_open} streams are open, "
@@ -156,15 +167,15 @@ class Dispatcher:
             )
 
     def _admit(self, ticket: Ticket) -> None:
-        self.open.add(ticket.stream_id)
-        if ticket.is_bulk:
-            self._open_bulk.add(ticket.stream_id)
+        self._kinds[ticket.stream_id] = kind = ticket.tenant, ticket.is_bulk
+        self._num_open[kind] += 1
 
     def _forget(self, stream_id: str) -> None:
-        self.open.discard(stream_id)
-        self._open_bulk.discard(stream_id)
+        if kind := self._kinds.pop(stream_id, None):
+            self._num_open[kind] -= 1
 
     def _place(self, entry: Entry, replica: ReplicaView) -> None:
+        self.tally.add(f"routed {self.policy.outcome(entry.ticket, replica)}")
         if left := self.policy.open(entry.ticket, replica):
             self.tasks.spawn(self._let_go(left.id, entry.ticket.context))
         # From the clock, so that it is also above the turns of calls that a dead router had under way.
@@ -189,6 +200,7 @@ class Dispatcher:
                 self._clear_twins(entry)
         else:
             self.roster.suspend(replica_id)
+            self.tally.add("moves", has_failed)
             self._retry(entry, has_failed)
         self.dispatch()
 
@@ -226,7 +238,7 @@ class Dispatcher:
 
     async def _time_out(self, deadline: float, stream_ids: set[str]) -> None:
         """Ends the streams that are in the queue after their deadline. A replica ends its own."""
-        while stream_ids := stream_ids & self.open:
+        while stream_ids := self.open & stream_ids:
             await asyncio.sleep(min(max(deadline - time.time(), 0.05), 5))
             late = [each for each in stream_ids if each in self.queue and time.time() >= deadline]
             self.withdraw(late)

@@ -51,6 +51,12 @@ class Policy:
         self.remember([ticket.context], replica)
         return None if previous is replica else previous
 
+    def outcome(self, ticket: Ticket, replica: ReplicaView) -> str:
+        """What placing it there comes to, for the metrics."""
+        if home := self._homes.get(ticket.context):
+            return "home" if home is replica else "moved"
+        return "prefix" if replica.depth(ticket.block_hashes[:1]) else "cold"
+
     def remember(self, contexts: Iterable[str], replica: ReplicaView) -> None:
         """Those that have a home keep it."""
         for context in contexts:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.protocol.cluster import ModelInfo, ReplicaStatus, Report
 from headrace.router.view import ReplicaView
@@ -17,6 +17,7 @@ class Member:
     view: ReplicaView
     status: ReplicaStatus
     model: ModelInfo
+    tally: dict[str, float] = field(default_factory=dict)
     next_report: int = 0
     is_stale: bool = False  # a report was lost, and no whole one has come since
     silent_s: float = 0.0
@@ -30,21 +31,21 @@ class Roster:
     def __init__(self, capacity: int, timeout_s: float, is_serving: Callable[[str], bool]) -> None:
         self.model: ModelInfo | None = None
         self.members: dict[str, Member] = {}
-        self._capacity, self._timeout_s, self._is_serving = capacity, timeout_s, is_serving
+        self.capacity, self._timeout_s, self._is_serving = capacity, timeout_s, is_serving
 
     def update(self, report: Report) -> Member:
         status = report.status
         if status.id not in self.members:
-            self.members[status.id] = Member(ReplicaView(status.id, self._capacity), status, report.model)
+            self.members[status.id] = Member(ReplicaView(status.id, self.capacity), status, report.model)
         member = self.members[status.id]
         member.status, member.silent_s, view = status, 0.0, member.view
         if time.monotonic() >= member.suspended_until:
             member.suspended_until = 0.0
         is_whole = report.contexts is not None
         member.is_stale = not is_whole and (member.is_stale or report.number != member.next_report)
-        member.next_report = report.number + 1
+        member.next_report, member.tally = report.number + 1, report.tally or member.tally
 
-        view.capacity = self._capacity + status.draining
+        view.capacity = self.capacity + status.draining
         view.pending_tokens = status.pending_tokens
         view.tokens_per_s = status.prompt_tokens_per_s or view.tokens_per_s
         if is_whole:

@@ -30,17 +30,17 @@ class Supervisor:
         self._dispatcher, self._roster, self._store = dispatcher, dispatcher.roster, store
         self._beat_s, self._patience_s = beat_s, patience_s
         self._asked: set[str] = set()  # for a whole report, since the last beat
-        self._unserved_s = 0.0
-        self._task = dispatcher.tasks.spawn(self._run(cluster_id))
+        self._cluster_id, self._unserved_s = cluster_id, 0.0
+        self._task = dispatcher.tasks.spawn(self._run())
 
     def check_health(self) -> None:
         if self._task.done():
             self._task.result()
 
-    async def _run(self, cluster_id: str) -> None:
+    async def _run(self) -> None:
         subscriber = Subscriber(self._store.redis)
         try:
-            with subscriber.listen(self._store.keyspace.reports_channel(cluster_id), self._on_report):
+            with subscriber.listen(self._store.keyspace.reports_channel(self._cluster_id), self._on_report):
                 await asyncio.sleep(self._beat_s)
                 with suppress(UnavailableError):
                     await self._store.lease_older_records()
@@ -72,6 +72,8 @@ class Supervisor:
         """Nothing ages while Redis does not answer."""
         dispatcher, roster = self._dispatcher, self._roster
         orphans = await self._store.lease(dispatcher.open)
+        with suppress(UnavailableError):  # a full Redis refuses it
+            await self._store.set_demand(self._cluster_id, dispatcher.demand())
         self._asked.clear()
         roster.age(self._beat_s)
         dispatcher.recall(roster.hung(), blame=True)

@@ -1,7 +1,7 @@
 """The streams that wait for a replica, and whose turn it is."""
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -20,7 +20,9 @@ class Entry:
     since: float = field(default_factory=time.monotonic)
 
 
-class Queue:
+class _Line:
+    """One tenant's."""
+
     def __init__(self) -> None:
         self._by_age: OrderedDict[str, Entry] = OrderedDict()
         self._by_priority: dict[int, OrderedDict[str, Entry]] = {}
@@ -28,12 +30,6 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self._by_age)
-
-    def __contains__(self, stream_id: str) -> bool:
-        return stream_id in self._by_age
-
-    def ids(self) -> list[str]:
-        return list(self._by_age)
 
     def twins(self, entry: Entry) -> list[Entry]:
         """Those with its request and its prompt."""
@@ -54,7 +50,6 @@ class Queue:
         return entry
 
     def in_turn(self) -> Iterator[Entry]:
-        """Each entry once. Call `served` for those that get a place, and remove them afterwards."""
         by_age = iter(self._by_age.values())
         by_priority = chain.from_iterable(line.values() for _, line in sorted(self._by_priority.items()))
         seen: set[Entry] = set()
@@ -65,3 +60,50 @@ class Queue:
 
     def served(self) -> None:
         self._num_served += 1
+
+
+class Queue:
+    """The tenants take turns."""
+
+    def __init__(self) -> None:
+        self._lines: OrderedDict[str, _Line] = OrderedDict()  # by tenant, least recently served first
+        self._entries: dict[str, Entry] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, stream_id: str) -> bool:
+        return stream_id in self._entries
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(entry.ticket.num_tokens for entry in self._entries.values())
+
+    def ids(self) -> list[str]:
+        return list(self._entries)
+
+    def twins(self, entry: Entry) -> list[Entry]:
+        return self._line(entry).twins(entry)
+
+    def add(self, entry: Entry, first: bool = False) -> None:
+        self._entries[entry.ticket.stream_id] = entry
+        self._line(entry).add(entry, first)
+
+    def remove(self, stream_id: str) -> Entry | None:
+        entry = self._entries.pop(stream_id, None)
+        return entry and self._line(entry).remove(stream_id)
+
+    def in_turn(self) -> Iterator[Entry]:
+        """Each entry once. Call `served` for those that get a place, and remove them afterwards."""
+        lines = deque(line.in_turn() for line in self._lines.values() if line)
+        while lines:
+            if entry := next(line := lines.popleft(), None):
+                lines.append(line)
+                yield entry
+
+    def served(self, entry: Entry) -> None:
+        self._line(entry).served()
+        self._lines.move_to_end(entry.ticket.tenant)
+
+    def _line(self, entry: Entry) -> _Line:
+        return self._lines.setdefault(entry.ticket.tenant, _Line())

@@ -10,10 +10,12 @@ from pydantic import ValidationError
 
 from headrace.api.constraints import make_grammar
 from headrace.api.prompts import Prompts, check_ids
+from headrace.api.tenants import new_stream_id, scoped, tenant
 from headrace.models.files import read_json
 from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError
 from headrace.protocol.fields import MAX_STREAMS, explain
+from headrace.protocol.queries import EmbeddingRequest
 from headrace.protocol.requests import OpenAIRequest, Options, Request
 from headrace.protocol.spec import ReplyFormat, SamplingParams, StreamOptions, StreamSpec
 from headrace.settings import Settings
@@ -31,6 +33,13 @@ def _stated(options: Options) -> dict[str, Any]:
 
 def _pick(kind: type[Part], values: dict[str, Any]) -> Part:
     return kind(**{name: values[name] for name in kind.__slots__ if name in values})
+
+
+def placing(request: Request | EmbeddingRequest) -> dict[str, Any]:
+    """The fields of a stream that decide where and when it runs."""
+    key = request.context_key or request.prompt_cache_key
+    own = {"context_key": scoped(key) if key else "", "cache_salt": scoped(request.cache_salt or "")}
+    return own | {"priority": request.priority or 0, "tenant": tenant.get()}
 
 
 def _model_defaults(folder: Path) -> dict[str, Any]:
@@ -100,9 +109,7 @@ class Admission:
                 eos_token_ids=[] if values.get("ignore_eos") and not grammar else self.text.end_token_ids,
                 stop_token_ids=values.get("stop_token_ids", []),
                 stop=list(dict.fromkeys(filter(None, stop + ([] if is_bound else prompt.stop)))),
-                context_key=request.context_key or request.prompt_cache_key or "",
-                cache_salt=request.cache_salt or "",
-                priority=request.priority or 0,
+                **placing(request),
                 grammar=grammar,
                 reply=ReplyFormat(tools, request.parallel_tool_calls is not False, prompt.thinking),
                 images=prompt.images,
@@ -110,7 +117,7 @@ class Admission:
             )
             for i in range(request.n or 1):
                 own = replace(sampling, seed=sampling.seed + i)
-                specs.append(replace(common, id=secrets.token_hex(16), index=len(specs), sampling=own))
+                specs.append(replace(common, id=new_stream_id(), index=len(specs), sampling=own))
         return specs
 
     def _grammar(self, request: Request, thinking: str) -> str:

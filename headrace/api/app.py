@@ -1,25 +1,32 @@
 """The ASGI app: the routes, their errors and the API key."""
 
-import hmac
+import asyncio
 import os
 from dataclasses import asdict
+from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import Headers
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
+from headrace.api.metrics import render
 from headrace.api.openai_routes import openai_routes
+from headrace.api.openapi import describe
+from headrace.api.request_log import LogRequests, note
 from headrace.api.stream_routes import stream_routes
+from headrace.api.tenants import RequireKey
 from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.wire import error_response
-from headrace.protocol.errors import AuthenticationError, HeadraceError, UnavailableError
+from headrace.protocol.errors import HeadraceError, UnavailableError
 
-_PROBES = ("/health", "/ready")
+_CONSOLE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
 
 
 def create_app(gateway: Gateway, embeddings: Embeddings) -> FastAPI:
@@ -27,8 +34,23 @@ def create_app(gateway: Gateway, embeddings: Embeddings) -> FastAPI:
     app.include_router(openai_routes(gateway, embeddings))
     app.include_router(tokenizer_routes(gateway))
     app.include_router(stream_routes(gateway))
-    if gateway.settings.api_key is not None:
-        app.add_middleware(_RequireKey, key=gateway.settings.api_key.get_secret_value())
+    if gateway.tenants:
+        app.add_middleware(RequireKey, tenants=gateway.tenants)
+    app.add_middleware(LogRequests)
+
+    @app.get("/", include_in_schema=False)
+    async def console() -> Response:
+        page = files("headrace.api").joinpath("console.html").read_bytes()
+        return HTMLResponse(page, headers={"content-security-policy": _CONSOLE_POLICY})
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> dict[str, Any]:
+        return describe(app)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        facts = gateway.settings.model_name, await gateway.state(), await gateway.tallies()
+        return Response(await asyncio.to_thread(render, *facts), media_type="text/plain; version=0.0.4")
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -50,6 +72,7 @@ def create_app(gateway: Gateway, embeddings: Embeddings) -> FastAPI:
 
     @app.exception_handler(HeadraceError)
     async def refuse(http: Request, error: HeadraceError) -> Response:
+        note(ended=error.code)
         return error_response(error)
 
     @app.exception_handler(HTTPException)
@@ -70,16 +93,3 @@ class _RouteError(HeadraceError):
         code = error.detail.lower().replace(" ", "_")
         super().__init__(f"{error.detail}: {http.method} {http.scope['path'][:200]}", code=code)
         self.status = error.status_code
-
-
-class _RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] not in _PROBES:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._key):
-                app = error_response(AuthenticationError("The API key is missing or wrong."))
-        await app(scope, receive, send)

@@ -16,6 +16,7 @@ from headrace.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_SCHEMA_DEPTH = 64
 MAX_FORCED_CALLS = 16
 # No free whitespace, in which a model could go on for ever. A schema cannot override these.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -76,6 +77,12 @@ def _too_large(field: str) -> InvalidRequestError:
 def _schema(schema: Any) -> Json:
     if not isinstance(schema, dict):
         raise ValueError("a schema is a JSON object")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (each for part in level for each in (part.values() if isinstance(part, dict) else part))
+        level = [each for each in inner if isinstance(each, dict | list)]
+    if level:
+        raise InvalidRequestError(f"A schema may nest {MAX_SCHEMA_DEPTH} levels deep at most.")
     return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
 
 

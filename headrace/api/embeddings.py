@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -10,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from headrace.api.admission import placing
 from headrace.api.gateway import Gateway
 from headrace.api.prompts import check_ids
+from headrace.api.tenants import new_stream_id
 from headrace.models.files import fetch_model
 from headrace.models.pooling import Pooling, read_pooling
 from headrace.protocol.cluster import ModelInfo, make_tickets
@@ -94,15 +95,13 @@ class Embeddings:
     async def _on_replicas(self, inputs: list[list[int]], request: EmbeddingRequest, model: ModelInfo) -> Any:
         specs = [
             StreamSpec(
-                id=secrets.token_hex(16),
+                id=new_stream_id(),
                 index=index,
                 fingerprint=model.fingerprint,
                 created=time.time(),
                 prompt_ids=ids,
                 max_tokens=0,
-                context_key=request.context_key or request.prompt_cache_key or "",
-                cache_salt=request.cache_salt or "",
-                priority=request.priority or 0,
+                **placing(request),
                 pooling=self._pooling.mode,
             )
             for index, ids in enumerate(inputs)

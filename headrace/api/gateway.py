@@ -10,6 +10,8 @@ from typing import Any
 
 from headrace.api.admission import Admission
 from headrace.api.media import load_images
+from headrace.api.request_log import note
+from headrace.api.tenants import Tenants, scoped
 from headrace.models.files import fetch_model
 from headrace.protocol.blocks import context_of
 from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket, make_tickets
@@ -30,6 +32,7 @@ class Gateway:
 
     def __init__(self, settings: Settings, call_router: Callable[..., Awaitable[Any]]) -> None:
         self.settings = settings
+        self.tenants = Tenants(settings)
         self.started = int(time.time())
         self.store = Store(settings.keyspace())
         self.reader = Reader(self.store, Subscriber(self.store.redis))
@@ -44,6 +47,9 @@ class Gateway:
         self._model = state.model or self._model
         return state
 
+    async def tallies(self) -> dict[str, dict[str, float]]:
+        return dict(await self._call_router("tallies"))
+
     async def model(self) -> ModelInfo:
         model = self._model or (await self.state()).model
         if model is None:
@@ -56,7 +62,7 @@ class Gateway:
         ids = [spec.id for spec in specs]
         if request.idempotency_key:
             digest = blake2b(request.model_dump_json(exclude_none=True).encode()).hexdigest()
-            ids = await self.store.reserve(request.idempotency_key, digest, ids)
+            ids = await self.store.reserve(scoped(request.idempotency_key), digest, ids)
         if ids[0] != specs[0].id:  # a repeat, of a submission that may not have got through
             if await self.store.exists(ids[0]):
                 return ids
@@ -66,7 +72,7 @@ class Gateway:
         return ids
 
     async def release(self, context_key: str) -> None:
-        if refusal := await self._call_router("release", context_of(context_key)):
+        if refusal := await self._call_router("release", context_of(scoped(context_key))):
             raise refusal
 
     @asynccontextmanager
@@ -105,6 +111,7 @@ class Gateway:
         return await asyncio.to_thread(admit) if is_slow else admit()
 
     async def _send(self, specs: list[StreamSpec], tickets: list[Ticket]) -> None:
+        note(id=specs[0].id, streams=len(specs), prompt_tokens=sum(len(spec.prompt_ids) for spec in specs))
         if refusal := await self._call_router("submit", specs, tickets):
             if refusal.code == "model_changed":
                 self._model = None
@@ -127,6 +134,7 @@ class Gateway:
                 async for event in events:
                     await merged.put(event)
 
+        num_tokens = 0
         relays = [asyncio.create_task(relay(spec)) for spec in specs]
         try:
             while unfinished:
@@ -135,6 +143,8 @@ class Gateway:
                     raise UnavailableError(event["message"])
                 if is_last(event):
                     del unfinished[event["index"]]
+                    num_tokens += event.get("usage", {}).get("completion_tokens", 0)
+                    note(completion_tokens=num_tokens, ended=event.get("finish_reason") or event["code"])
                 yield event
         finally:
             for task in relays:

@@ -16,7 +16,7 @@ def bind(settings: Settings, listen: bool = True) -> socket.socket:
     except (OSError, UnicodeError):
         raise StartupError(f"Cannot listen on {host!r}: there is no such host.") from None
     if not (
-        ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.allow_unauthenticated
+        ipaddress.ip_address(address[0]).is_loopback or settings.all_keys or settings.allow_unauthenticated
     ):
         raise StartupError(f"Listening on {host} needs --api-key, or else --allow-unauthenticated.")
     listener = socket.socket(family)

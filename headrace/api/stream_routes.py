@@ -9,17 +9,28 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from headrace.api.gateway import Gateway
+from headrace.api.request_log import note
 from headrace.api.wire import Reply, WhileConnected, key_in_header, read_body, read_request
 from headrace.protocol.errors import InvalidRequestError, NotFoundError
 from headrace.protocol.events import Result, to_json
 from headrace.protocol.fields import MAX_KEY_LENGTH
 from headrace.protocol.queries import PollRequest
 from headrace.protocol.requests import StreamRequest
-from headrace.streams.polling import Polling
+from headrace.streams.polling import News, Polling
 
 
 def stream_routes(gateway: Gateway) -> APIRouter:
     routes, polling = APIRouter(prefix="/v1"), Polling(gateway.store.keyspace)
+
+    def is_own(stream_id: str) -> bool:
+        """An id becomes part of a Redis key."""
+        return bool(re.fullmatch("[0-9a-f]{32}", stream_id)) and gateway.tenants.owns(stream_id)
+
+    def checked(stream_id: str) -> str:
+        if not is_own(stream_id):
+            raise NotFoundError("There is no such stream: an id has 32 hexadecimal digits, and one API key.")
+        note(id=stream_id)
+        return stream_id
 
     @routes.post("/streams")
     async def submit(http: Request) -> dict[str, Any]:
@@ -33,7 +44,7 @@ def stream_routes(gateway: Gateway) -> APIRouter:
         after = http.headers.get("last-event-id") or http.query_params.get("after") or "-1"
         if not re.fullmatch("-1|[0-9]{1,9}", after):
             raise InvalidRequestError("`after` and Last-Event-ID must be an event's seq.", "after")
-        spec = await gateway.store.spec(_checked(stream_id))
+        spec = await gateway.store.spec(checked(stream_id))
 
         async def answer(reply: Reply) -> None:
             await reply.start({})
@@ -49,15 +60,18 @@ def stream_routes(gateway: Gateway) -> APIRouter:
     @routes.post("/events")
     async def poll(http: Request) -> Response:
         request, _ = await read_body(http, PollRequest)
-        return JSONResponse((await polling.poll(request.after, request.wait_ms))._asdict())
+        own = {stream_id: seq for stream_id, seq in request.after.items() if is_own(stream_id)}
+        others = [stream_id for stream_id in request.after if stream_id not in own]
+        news = await polling.poll(own, 0 if others else request.wait_ms) if own else News({}, [], [])
+        return JSONResponse(news._replace(unknown=news.unknown + others)._asdict())
 
     @routes.get("/streams/{stream_id}")
     async def get_stream(stream_id: str) -> Response:
-        return _describe(await gateway.store.result(_checked(stream_id)))
+        return _describe(await gateway.store.result(checked(stream_id)))
 
     @routes.delete("/streams/{stream_id}")
     async def cancel(stream_id: str) -> Response:
-        await gateway.cancel([_checked(stream_id)])
+        await gateway.cancel([checked(stream_id)])
         return _describe(await gateway.store.result(stream_id))
 
     @routes.delete("/contexts/{key:path}")
@@ -68,13 +82,6 @@ def stream_routes(gateway: Gateway) -> APIRouter:
         return {"context_key": key, "released": True}
 
     return routes
-
-
-def _checked(stream_id: str) -> str:
-    """An id becomes part of a Redis key."""
-    if not re.fullmatch("[0-9a-f]{32}", stream_id):
-        raise NotFoundError("There is no such stream: an id has 32 hexadecimal digits.")
-    return stream_id
 
 
 def _describe(result: Result) -> Response:

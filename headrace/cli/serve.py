@@ -62,7 +62,7 @@ def _banner(settings: Settings, cluster: "Cluster") -> str:
         lines.append(f"Events    redis-cli -s {cluster.redis_socket} psubscribe 'headrace:*'")
     if not settings.address:
         lines.append(f"Logs      {cluster.folder}/ray/session_latest/logs/serve")
-    key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if settings.all_keys else ""
     body = '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": true}'
     request = f"curl -N {cluster.url}/v1/chat/completions{key} -d '{body}'"
     return "\n".join([*lines, "", f"Headrace is ready at {cluster.url}. Try:", f"  {request}"])

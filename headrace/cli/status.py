@@ -14,6 +14,9 @@ from headrace.cli.connecting import DEFAULT_URL, ApiKey, Url
 from headrace.client import Client
 from headrace.protocol.errors import UnavailableError
 
+Json = dict[str, Any]
+_SAMPLES = 10
+
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
@@ -22,30 +25,41 @@ def status(
 ) -> None:
     """Show a cluster's replicas and their load."""
     with Client(url, api_key=api_key) as client:
+        pasts: dict[str, list[Json]] = {}
         if not watch:
-            Console().print(_table(client.cluster()))
+            Console().print(_table(client.cluster(), None))
             return
-        with Live(_table(client.cluster()), auto_refresh=False) as live:
+        with Live(_table(client.cluster(), pasts), auto_refresh=False) as live:
             while True:
                 time.sleep(1)
                 try:
-                    live.update(_table(client.cluster()), refresh=True)
+                    live.update(_table(client.cluster(), pasts), refresh=True)
                 except UnavailableError as error:
                     live.update(Text(error.message), refresh=True)
 
 
-def _table(cluster: dict[str, Any]) -> Table:
+def _table(cluster: Json, pasts: dict[str, list[Json]] | None) -> Table:
+    """With `pasts`, which it updates, each figure has its trend. Without, the hit rate is since the start."""
     title = Text(f"{cluster['model']['name']}: {cluster['router']['queued']} waiting at the router")
-    table = Table("Replica", "Node", "Back end", "Running", "Queued", "KV used", title=title, box=box.SIMPLE)
+    table = Table("Replica", "Node", "Back end", "Streams", "KV used", "Cached", title=title, box=box.SIMPLE)
     for replica in cluster["replicas"]:
-        used = replica["kv_used_tokens"] / replica["kv_cache_tokens"]
+        past, start = [replica], {"prompt_tokens": 0, "cached_tokens": 0}
+        if pasts is not None:
+            past = pasts[replica["id"]] = [*pasts.get(replica["id"], ()), replica][-_SAMPLES:]
+            start = past[0]
+        streams = [each["running"] + each["queued"] for each in past]
+        used = [each["kv_used_tokens"] / each["kv_cache_tokens"] for each in past]
+        hits = [
+            (each["cached_tokens"] - start["cached_tokens"])
+            / max(each["prompt_tokens"] - start["prompt_tokens"], 1)
+            for each in past
+        ]
+        figures = _trend(streams, max(4, *streams), "d"), _trend(used, 1, ".0%"), _trend(hits, 1, ".0%")
         backend = "{backend} {variant} {dtype}".format(**replica)
-        table.add_row(
-            replica["id"],
-            replica["node"][:8],
-            backend,
-            str(replica["running"]),
-            str(replica["queued"]),
-            f"{used:.0%}",
-        )
+        table.add_row(replica["id"], replica["node"][:8], backend, *figures)
     return table
+
+
+def _trend(values: list[float], top: float, form: str) -> str:
+    bars = "".join("▁▂▃▄▅▆▇█"[round(7 * each / top)] for each in values)
+    return f"{values[-1]:{form}}" + f"\n{bars}" * (len(values) > 1)

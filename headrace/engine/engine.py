@@ -147,6 +147,7 @@ class Engine:
         for row, draft in enumerate(drafts, 1):
             if len(outputs) < row or outputs[-1].finished or outputs[-1].token_id != draft:
                 break
+            self.speculator.num_accepted += 1
             self.scheduler.mark_computed(Chunk(sequence, sequence.num_computed, sequence.num_computed + 1))
             outputs += self._sample(logits[row : row + 1], [sequence])
         return outputs

@@ -48,13 +48,14 @@ class EngineConfig:
     draft_model: str | None = None
     num_gpus: float = 1.0
     repeatable: bool = False
+    trust_remote_code: bool = False
 
 
 class Runner:
     """`logits(batch)` and `hidden_states(batch)` each run one forward pass."""
 
     def __init__(self, folder: Path, config: EngineConfig, ranks: "Ranks | None" = None) -> None:
-        description = read_config(folder)
+        description = read_config(folder, config.trust_remote_code)
         text = description.get_text_config()
         context = getattr(text, "max_position_embeddings", None) or config.max_model_len or _UNSTATED_CONTEXT
         max_model_len = config.max_model_len or context
@@ -146,4 +147,4 @@ def _load_adapted(folder: Path, model: Config, config: EngineConfig, max_model_l
         require_triton(config.device)
     torch.set_num_threads(config.threads)
     dtype = torch_dtype("transformers", config.device, config.dtype)
-    return Adapter(folder, model, config.device, dtype, max_model_len, triton)
+    return Adapter(folder, model, config.device, dtype, max_model_len, triton, config.trust_remote_code)

@@ -70,7 +70,7 @@ class Speculator:
         self._most_rows = min(_FULL * self._weight_rows, config.max_num_batched_tokens)
         self._draft_share = drafter.runner.weight_bytes / runner.weight_bytes if drafter else 0.0
         self._streams: dict[str, _Stream] = {}
-        self.num_drafted = 0
+        self.num_drafted = self.num_accepted = 0
 
     def propose(self, chunks: list[Chunk]) -> None:
         """Sets the drafts of the sequences for which they should pay."""

@@ -43,14 +43,26 @@ class Adapter:
     name = "transformers"
 
     def __init__(
-        self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int, triton: bool = False
+        self,
+        folder: Path,
+        config: Config,
+        device: str,
+        dtype: str,
+        max_model_len: int,
+        triton: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self._device = config.get_text_config(), torch.device(device)
         self._type = config.model_type
         self._check_config(max_model_len)
         self._model = load_pretrained(
-            AutoModelForCausalLM, folder, device, dtype, attn_implementation="eager"
+            AutoModelForCausalLM,
+            folder,
+            device,
+            dtype,
+            attn_implementation="eager",
+            trust_remote_code=trust_remote_code,
         )
         self._one_block: list[Cache] = []  # for each attention call of a pass
         self.is_triton = False

@@ -49,7 +49,10 @@ def load_pretrained(kind: Any, folder: Path, device: str, dtype: str, **options:
     Checkpoint(folder)  # for its plainer account of a damaged file
     try:
         model, report = kind.from_pretrained(
-            folder, dtype=getattr(torch, dtype), trust_remote_code=False, output_loading_info=True, **options
+            folder,
+            dtype=getattr(torch, dtype),
+            output_loading_info=True,
+            **{"trust_remote_code": False} | options,
         )
     except Exception as error:  # it raises many kinds
         cause = str(error).strip().partition("\n")[0][:300]

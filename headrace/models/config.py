@@ -51,17 +51,21 @@ _SIZES = (
 )
 
 
-def read_whole_config(folder: Path) -> Config:
+def read_whole_config(folder: Path, trust_remote_code: bool = False) -> Config:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # its validators raise many kinds
+        if "trust_remote_code" in str(error):
+            raise StartupError(
+                "The model comes with its own code. If you trust it, pass --trust-remote-code."
+            ) from None
         cause = " ".join(str(error).split())[:400]
         raise StartupError(f"{folder / 'config.json'} is not usable: {cause}") from None
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
     """The text model's."""
-    config = read_whole_config(folder)
+    config = read_whole_config(folder, trust_remote_code)
     if config.model_type in _WRAPPERS:
         config.text_config.tie_word_embeddings = config.tie_word_embeddings
         config = config.text_config

@@ -13,14 +13,14 @@ _SUBFOLDERS = ["[!0-9]*/*"]  # but not the numbered modules of an embedding mode
 _WEIGHT_FILES = ["model*.safetensors"]
 
 
-def fetch_model(model: str, weights: bool = True) -> Path:
+def fetch_model(model: str, weights: bool = True, code: bool = False) -> Path:
     """The model's folder. A model that cannot run is refused before its weights are downloaded."""
     is_local = Path(model).expanduser().is_dir()
     folder = Path(model).expanduser().resolve() if is_local else _download(model, _TEXT_FILES)
     _check_supported(model, folder)
     if weights:
         if not is_local:
-            folder = _download(model, _TEXT_FILES + _WEIGHT_FILES, show_progress=True)
+            folder = _download(model, _TEXT_FILES + _WEIGHT_FILES + ["*.py"] * code, show_progress=True)
         weight_files(folder)
     return folder
 

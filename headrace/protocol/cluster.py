@@ -50,6 +50,9 @@ class ReplicaStatus:
     running: int = 0
     queued: int = 0
     pending_tokens: int = 0
+    waiting_tokens: int = 0  # of the streams that have no blocks yet
+    prompt_tokens: int = 0  # ever
+    cached_tokens: int = 0  # of those
     kv_used_tokens: int = 0
     kv_kept_tokens: int = 0  # cached for live context keys, and not in use
     contexts: int = 0
@@ -72,9 +75,10 @@ class Report:
     evicted: list[str] = field(default_factory=list)
     number: int = 0
     contexts: list[str] | None = None
+    tally: dict[str, float] | None = None  # since the replica started; in one report a second
 
     def to_json(self) -> str:
-        rest = self.stored, self.evicted, self.number, self.contexts
+        rest = self.stored, self.evicted, self.number, self.contexts, self.tally
         return json.dumps([asdict(self.status), asdict(self.model), *rest])
 
     @classmethod
@@ -100,6 +104,7 @@ class Ticket:
     context: str = ""
     request_id: str = ""  # the same for streams that were submitted together
     priority: int = 0
+    tenant: str = ""
     suspicion: int = 0  # that it kills replicas
 
     @property
@@ -114,12 +119,14 @@ def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
     for previous, spec in zip([None, *specs], specs, strict=False):
         if previous is None or previous.prompt_ids is not spec.prompt_ids:
             hashes = hash_blocks(root_hash(spec.fingerprint, spec.cache_salt), spec.prompt_ids, spec.images)
-        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, context, specs[0].id, spec.priority))
+        tickets.append(
+            Ticket(spec.id, len(spec.prompt_ids), hashes, context, specs[0].id, spec.priority, spec.tenant)
+        )
     return tickets
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterState:
-    router: dict[str, int | str]
+    router: dict[str, float | str]
     replicas: list[ReplicaStatus]  # those that take streams
     model: ModelInfo | None  # None until a replica has reported

@@ -78,6 +78,7 @@ class StreamSpec:
     images: list[PromptImage] = field(default_factory=list)
     prompt_logprobs: int | None = None
     priority: int = 0
+    tenant: str = ""
     pooling: str = ""  # mean, cls or lasttoken, for a stream whose result is the prompt's embedding
 
     @property

@@ -11,6 +11,7 @@ from headrace.engine.sampler import Logprobs
 from headrace.engine.sequence import Sequence
 from headrace.protocol.blocks import context_of, root_hash
 from headrace.protocol.spec import StreamSpec
+from headrace.protocol.tally import Tally
 from headrace.replica.outbox import Held, Json, Outbox
 from headrace.streams.scripts import Claim, Write
 from headrace.text.decoding import TextStream
@@ -21,7 +22,8 @@ from headrace.text.tokenizer import Tokenizer
 class Generation:
     """Times are `time.monotonic()`, and `began` is the stream's submission on that clock."""
 
-    def __init__(self, claim: Claim, tokenizer: Tokenizer, began: float) -> None:
+    def __init__(self, claim: Claim, tokenizer: Tokenizer, began: float, tally: Tally | None = None) -> None:
+        self._tally = Tally() if tally is None else tally
         spec, options = claim.spec, claim.spec.options
         if not options.emit_tokens and (options.include_confidence or spec.sampling.logprobs is not None):
             claim = replace(claim, token_ids=[])  # those numbers were never sent, and only the ids were kept
@@ -56,6 +58,8 @@ class Generation:
 
     def place(self, replica: str, now: float) -> None:
         self._placed = {"replica": replica, "cached_tokens": self.sequence.num_cached_tokens}
+        self._tally.add("prompt_tokens", self.sequence.num_prompt_tokens)
+        self._tally.add("cached_tokens", self.sequence.num_cached_tokens or 0)
         self._last_token_at = now
         if not isinstance(self.sequence.readout, PromptScores):
             self._announce()
@@ -74,6 +78,7 @@ class Generation:
     def fail(self, code: str, message: str) -> None:
         if not self.done:
             self.done = True
+            self._tally.add("ended error")
             self._outbox.end("error", code=code, message=message)
             self._outbox.hurry()
             self._outbox.release(self._last_token_at)
@@ -99,6 +104,11 @@ class Generation:
             self._placed = None
 
     def _take(self, token_id: int, logprobs: Logprobs | None, now: float) -> None:
+        self._tally.add("output_tokens")
+        if self._first_token_at is not None:
+            self._tally.observe("next_token", now - self._last_token_at)
+        elif not self._num_tokens:
+            self._tally.observe("first_token", now - self._began)
         self._first_token_at = now if self._first_token_at is None else self._first_token_at
         self._num_tokens += 1
         is_end = token_id in self.sequence.end_token_ids
@@ -160,6 +170,8 @@ class Generation:
                 return self.fail("invalid_logits", "The model's hidden states were not numbers.")
             fields["embedding"] = vector.tolist()
         self.done = True
+        self._tally.add(f"ended {fields['finish_reason']}")
+        self._tally.observe("whole", now - self._began)
         self._outbox.end("end", **fields)
 
 

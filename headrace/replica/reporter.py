@@ -1,11 +1,13 @@
 """Gathers what a replica tells the router. Only the engine's thread may look at the engine."""
 
 import os
+import time
 from dataclasses import replace
 
 from headrace.engine.engine import Engine
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import ReplicaStatus, Report
+from headrace.protocol.tally import Tally
 
 
 class Reporter:
@@ -23,6 +25,7 @@ class Reporter:
             threads=engine.config.threads,
             kv_cache_tokens=engine.pool.num_blocks * BLOCK_SIZE,
         )
+        self.tally, self._tally_due = Tally(), 0.0
         self._load: dict[str, int] = {}
         self._changes: dict[bytes, bool] = {}
         self._contexts: list[str] | None = None
@@ -32,10 +35,18 @@ class Reporter:
         """From the engine's thread."""
         engine = self._engine
         self._changes |= engine.pool.take_changes()
+        self.tally.update(
+            preemptions=engine.scheduler.num_preemptions,
+            drafts=engine.speculator.num_drafted,
+            accepted=engine.speculator.num_accepted,
+        )
         self._load = {
             "running": len(engine.scheduler.running),
             "queued": len(engine.scheduler.waiting),
             "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
+            "waiting_tokens": sum(len(sequence.token_ids) for sequence in engine.scheduler.waiting),
+            "prompt_tokens": int(self.tally.get("prompt_tokens", 0)),
+            "cached_tokens": int(self.tally.get("cached_tokens", 0)),
             "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,
             "kv_kept_tokens": engine.pool.num_kept * BLOCK_SIZE,
             "contexts": len(engine.contexts),
@@ -52,6 +63,8 @@ class Reporter:
     def take(self, **load: int) -> Report:
         changes, contexts = self._changes, self._contexts
         self._changes, self._contexts, self._number = {}, None, self._number + 1
+        if is_due := time.monotonic() >= self._tally_due:
+            self._tally_due = time.monotonic() + 1
         return Report(
             replace(self._status, **self._load, **load),  # type: ignore[arg-type]
             self._engine.runner.info,
@@ -59,4 +72,5 @@ class Reporter:
             evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],
             number=self._number,
             contexts=contexts,
+            tally=dict(self.tally) if is_due else None,
         )

@@ -94,7 +94,7 @@ class Worker:
 
     def _begin(self, claim: Claim) -> asyncio.Future[None]:
         began = time.monotonic() - max(time.time() - claim.spec.created, 0)
-        generation = Generation(claim, self._tokenizer, began)
+        generation = Generation(claim, self._tokenizer, began, self._reporter.tally)
         over = asyncio.wrap_future(generation.over)
         self._held[claim.spec.id] = claim, over
         over.add_done_callback(lambda _: self._let_go(claim))
@@ -177,6 +177,7 @@ class Worker:
             self._abort(generation)
 
     def _drop(self, generation: Generation) -> None:
+        self._reporter.tally.add("ended abort", not generation.done)  # cancelled, or taken over
         self._commands.put(partial(self._abort, generation))
 
     def _abort(self, generation: Generation) -> None:

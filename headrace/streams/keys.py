@@ -24,6 +24,9 @@ class Keyspace:
     def reports_channel(self, cluster_id: str) -> str:
         return self._control(f"{cluster_id}:reports")
 
+    def demand(self, cluster_id: str) -> str:
+        return self._control(f"{cluster_id}:demand")
+
     def leases(self) -> str:
         return self._control("leases")
 

@@ -86,6 +86,14 @@ class Store:
             if ids := [key.decode().removeprefix(prefix).removesuffix(":state") for key in keys]:
                 await asking(self.redis.zadd(self.keyspace.leases(), dict.fromkeys(ids, 0), nx=True))
 
+    async def set_demand(self, cluster_id: str, replicas: float) -> None:
+        await asking(self.redis.set(self.keyspace.demand(cluster_id), replicas, ex=5))
+
+    async def demand(self, cluster_id: str) -> float | None:
+        """None while there is no router."""
+        stored = await asking(self.redis.get(self.keyspace.demand(cluster_id)))
+        return None if stored is None else float(stored)
+
     async def order(self, replica_ids: list[str], order: Order) -> None:
         """Each replica finds it with its next report."""
         keys = list(map(self.keyspace.orders, replica_ids))

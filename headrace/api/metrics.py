@@ -1,0 +1,90 @@
+"""The whole cluster's metrics in Prometheus's text format, under vLLM's names where it has them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from headrace.protocol.cluster import ClusterState
+from headrace.protocol.tally import BUCKETS_S
+
+_COUNTERS = {
+    "prompt_tokens": ("vllm:prompt_tokens", "Prompt tokens, the cached ones too."),
+    "cached_tokens": ("vllm:prompt_tokens_cached", "Prompt tokens that were cached."),
+    "output_tokens": ("vllm:generation_tokens", "Output tokens."),
+    "preemptions": ("vllm:num_preemptions", "Streams that gave up their blocks."),
+    "drafts": ("vllm:spec_decode_num_draft_tokens", "Tokens that speculation guessed."),
+    "accepted": ("vllm:spec_decode_num_accepted_tokens", "Guesses that were right."),
+}
+_HISTOGRAMS = {
+    "first_token": ("vllm:time_to_first_token_seconds", "From submission to the first token."),
+    "next_token": ("vllm:inter_token_latency_seconds", "Between a stream's tokens, in the engine."),
+    "whole": ("vllm:e2e_request_latency_seconds", "From submission to the end."),
+}
+_REASONS = ("eos", "stop", "length", "timeout", "low_confidence", "error", "abort")
+_OUTCOMES = ("home", "moved", "prefix", "cold")
+_ROUTER_GAUGES = {
+    "queued": ("headrace:router_queued_streams", "Streams that wait for a replica."),
+    "demand": ("headrace:demand_replicas", "The replicas that the present load would fill."),
+}
+
+
+@dataclass
+class _Cluster:
+    model: str
+    state: ClusterState
+    tallies: dict[str, dict[str, float]]  # by replica, and under "" the router's
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_the_router(self.tallies[""])
+        yield from self._loads()
+        yield from self._counts({name: tally for name, tally in self.tallies.items() if name})
+
+    def _of_the_router(self, tally: dict[str, float]) -> Iterator[Metric]:
+        for key, about in _ROUTER_GAUGES.items():
+            yield GaugeMetricFamily(*about, float(self.state.router[key]))
+        yield CounterMetricFamily(
+            "headrace:migrations", "Streams that left a replica.", tally.get("moves", 0)
+        )
+        routed = CounterMetricFamily("headrace:routing_decisions", "Streams placed.", labels=["outcome"])
+        for outcome in _OUTCOMES:
+            routed.add_metric([outcome], tally.get(f"routed {outcome}", 0))
+        yield routed
+
+    def _loads(self) -> Iterator[Metric]:
+        labels = ["model_name", "replica"]
+        gauges = (
+            GaugeMetricFamily("vllm:num_requests_running", "Streams in the batch.", labels=labels),
+            GaugeMetricFamily("vllm:num_requests_waiting", "Streams that wait for blocks.", labels=labels),
+            GaugeMetricFamily("vllm:kv_cache_usage_perc", "The KV cache in use, from 0 to 1.", labels=labels),
+        )
+        for each in self.state.replicas:
+            values = each.running, each.queued, each.kv_used_tokens / each.kv_cache_tokens
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.add_metric([self.model, each.id], value)
+        yield from gauges
+
+    def _counts(self, tallies: dict[str, dict[str, float]]) -> Iterator[Metric]:
+        labels, edges = ["model_name", "replica"], [*map(str, map(float, BUCKETS_S)), "+Inf"]
+        counters = {key: CounterMetricFamily(*about, labels=labels) for key, about in _COUNTERS.items()}
+        histograms = {key: HistogramMetricFamily(*about, labels=labels) for key, about in _HISTOGRAMS.items()}
+        ended = CounterMetricFamily(
+            "vllm:request_success", "Streams ended.", labels=[*labels, "finished_reason"]
+        )
+        for replica, tally in tallies.items():
+            for key, counter in counters.items():
+                counter.add_metric([self.model, replica], tally.get(key, 0))
+            for key, histogram in histograms.items():
+                counts = accumulate(tally.get(f"{key} {bucket}", 0) for bucket in range(len(edges)))
+                histogram.add_metric(
+                    [self.model, replica], list(zip(edges, counts, strict=True)), tally.get(key, 0)
+                )
+            for reason in _REASONS:
+                ended.add_metric([self.model, replica, reason], tally.get(f"ended {reason}", 0))
+        yield from (ended, *counters.values(), *histograms.values())
+
+
+def render(model: str, state: ClusterState, tallies: dict[str, dict[str, float]]) -> bytes:
+    return generate_latest(_Cluster(model, state, tallies))

@@ -1,0 +1,40 @@
+"""The OpenAPI description. Routes read their own bodies, so FastAPI cannot see their schemas."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from headrace.protocol import queries, requests
+
+_BODIES: dict[str, type[BaseModel]] = {
+    "/v1/chat/completions": requests.ChatRequest,
+    "/v1/completions": requests.CompletionRequest,
+    "/v1/streams": requests.StreamRequest,
+    "/v1/embeddings": queries.EmbeddingRequest,
+    "/v1/events": queries.PollRequest,
+    "/tokenize": queries.TokenizeRequest,
+    "/detokenize": queries.DetokenizeRequest,
+    "/apply-template": queries.TemplateRequest,
+}
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    spec = get_openapi(title="Headrace", version=version("headrace"), routes=app.routes)
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind in _BODIES.values()], ref_template="#/components/schemas/{model}"
+    )
+    for path, kind in _BODIES.items():
+        content = {"application/json": {"schema": references[kind, "validation"]}}
+        spec["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    for operation in (each for path in spec["paths"].values() for each in path.values()):
+        operation["responses"].pop("422", None)
+        operation["responses"]["default"] = {"description": "An error, in OpenAI's shape"}
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    return spec | {
+        "components": {"schemas": schemas["$defs"], "securitySchemes": schemes},
+        "security": [{"key": []}, {}],
+    }

@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - redis.yaml
+  - rayservice.yaml
+  - policies.yaml
+  - podmonitor.yaml

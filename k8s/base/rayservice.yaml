@@ -1,0 +1,95 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: headrace
+spec:
+  rayClusterDeletionDelaySeconds: 300 # for an upgrade's old cluster to finish its replies
+  serveConfigV2: |
+    applications:
+      - name: headrace-default
+        import_path: headrace.deploy.application:app
+        route_prefix: /
+        args:
+          model: HuggingFaceTB/SmolLM2-360M-Instruct
+          replicas: 2
+          max_replicas: 8
+          threads: 4
+          gateways: 2
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token, secretName: headrace}
+    gcsFaultToleranceOptions:
+      redisAddress: headrace-redis:6379
+      redisPassword:
+        valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # keeps the replicas, the router and the gateways off it
+      template:
+        metadata:
+          labels: &labels
+            app.kubernetes.io/name: headrace
+        spec:
+          terminationGracePeriodSeconds: 60
+          securityContext: &pod
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            seccompProfile: {type: RuntimeDefault}
+          containers:
+            # KubeRay adds the probes: of the raylet and the GCS, and on workers of Serve's proxy.
+            - name: ray
+              image: headrace
+              env: &environment
+                - name: HEADRACE_API_KEY
+                  valueFrom: {secretKeyRef: {name: headrace, key: api_key}}
+                - name: HEADRACE_API_KEYS
+                  valueFrom: {secretKeyRef: {name: headrace, key: api_keys, optional: true}}
+                - name: HF_TOKEN
+                  valueFrom: {secretKeyRef: {name: headrace, key: hf_token, optional: true}}
+                - name: STREAMS_PASSWORD
+                  valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
+                - name: HEADRACE_REDIS_URL
+                  value: redis://:$(STREAMS_PASSWORD)@headrace-redis:6379/1
+                - name: RAY_SERVE_ENABLE_HA_PROXY
+                  value: "1"
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: client, containerPort: 10001}
+                - {name: serve, containerPort: 8000}
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {cpu: "2", memory: 4Gi}
+              securityContext: &container
+                allowPrivilegeEscalation: false
+                capabilities: {drop: [ALL]}
+    workerGroupSpecs:
+      - groupName: replicas
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 8
+        rayStartParams:
+          num-cpus: "4" # one core is left for the gateway and the router
+        template:
+          metadata:
+            labels: *labels
+          spec:
+            terminationGracePeriodSeconds: 60
+            securityContext: *pod
+            containers:
+              - name: ray
+                image: headrace
+                env: *environment
+                ports:
+                  - {name: serve, containerPort: 8000}
+                resources:
+                  requests: {cpu: "5", memory: 12Gi}
+                  limits: {cpu: "5", memory: 12Gi}
+                securityContext: *container
+                volumeMounts:
+                  - {name: models, mountPath: /models}
+            volumes:
+              - name: models # a claim with ReadWriteMany here saves each new pod its download
+                emptyDir: {sizeLimit: 100Gi}

@@ -1,0 +1,11 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+images:
+  - name: headrace
+    newName: registry.example/headrace
+    newTag: cuda
+patches:
+  - target: {kind: RayService}
+    path: gpu.yaml
