@@ -25,6 +25,7 @@ class Address(NamedTuple):
     host: str
     port: int
     root: str
+    key: str = ""
 
     @classmethod
     def parse(cls, url: str) -> "Address":
@@ -81,8 +82,9 @@ def _encode(address: Address, model: str, request: Request) -> bytes:
         }
         | request.fields
     )
+    key = f"Authorization: Bearer {address.key}\r\n" if address.key else ""
     return (
-        f"POST {address.root}/v1/completions HTTP/1.1\r\nHost: {address.host}:{address.port}\r\n"
+        f"POST {address.root}/v1/completions HTTP/1.1\r\nHost: {address.host}:{address.port}\r\n{key}"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}"
     ).encode()
 

@@ -81,15 +81,15 @@ def build(
     light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
     aside = light | _off_an_empty_head()
     here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
+    scales = settings.max_replicas is not None
+    count = {"autoscaling_config": autoscaling(settings)} if scales else {"num_replicas": share.replicas}
 
     replicas = serve.deployment(
         ReplicaActor,
         name="replica",
         max_ongoing_requests=_UNLIMITED,
         request_router_config=pinning(),
-        **{"autoscaling_config": autoscaling(settings)}
-        if settings.max_replicas
-        else {"num_replicas": share.replicas},
+        **count,
         ray_actor_options=light | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
         **_placement(share, settings.tensor_parallel),
         **_COMMON,

@@ -19,7 +19,10 @@ def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settin
         progress(f"Fetching {source}")
         # Each node of an existing cluster downloads its own copy.
         on_nodes = bool(settings.address) and not Path(source).expanduser().exists()
-        path = fetch_tokenizer(source) if name == "tokenizer" else fetch_model(source, weights=not on_nodes)
+        if name == "tokenizer":
+            path = fetch_tokenizer(source)
+        else:
+            path = fetch_model(source, weights=not on_nodes, code=settings.trust_remote_code)
         changes[name] = source if on_nodes else str(path.absolute())
         return path
 

@@ -46,9 +46,7 @@ class Dispatcher:
         self.queue = Queue()
         self.calls: dict[str, Call] = {}
         self.tally = Tally()
-        self._kinds: dict[
-            str, tuple[str, bool]
-        ] = {}  # of each open stream: its tenant, and whether it is bulk
+        self._kinds: dict[str, tuple[str, bool]] = {}  # by stream: its tenant, and whether it is bulk
         self._num_open: Counter[tuple[str, bool]] = Counter()
         self.open = self._kinds.keys()  # queued, running, or being stored
         self._is_due = False

@@ -32,7 +32,7 @@ settings.load_profile("quick")  # pytest --hypothesis-profile=thorough overrides
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One worker runs all the tests that share a cluster, or a module's fixtures. The longest go first."""
-    items.sort(key=lambda item: item.path.stem not in ("test_chaos", "test_ray_cluster"))
+    items.sort(key=lambda item: item.path.stem not in ("test_chaos", "test_ray_cluster", "test_manifests"))
     for item in items:
         item.add_marker(
             pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else item.path.stem)

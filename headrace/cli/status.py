@@ -27,18 +27,18 @@ def status(
     with Client(url, api_key=api_key) as client:
         pasts: dict[str, list[Json]] = {}
         if not watch:
-            Console().print(_table(client.cluster(), None))
+            Console().print(replica_table(client.cluster(), None))
             return
-        with Live(_table(client.cluster(), pasts), auto_refresh=False) as live:
+        with Live(replica_table(client.cluster(), pasts), auto_refresh=False) as live:
             while True:
                 time.sleep(1)
                 try:
-                    live.update(_table(client.cluster(), pasts), refresh=True)
+                    live.update(replica_table(client.cluster(), pasts), refresh=True)
                 except UnavailableError as error:
                     live.update(Text(error.message), refresh=True)
 
 
-def _table(cluster: Json, pasts: dict[str, list[Json]] | None) -> Table:
+def replica_table(cluster: Json, pasts: dict[str, list[Json]] | None) -> Table:
     """With `pasts`, which it updates, each figure has its trend. Without, the hit rate is since the start."""
     title = Text(f"{cluster['model']['name']}: {cluster['router']['queued']} waiting at the router")
     table = Table("Replica", "Node", "Back end", "Streams", "KV used", "Cached", title=title, box=box.SIMPLE)

@@ -25,7 +25,7 @@ class Drafter:
         assert config.draft_model
         own = replace(config, max_model_len=None, max_num_batched_tokens=_ROWS, max_num_seqs=1)
         own = replace(own, num_gpus=config.num_gpus / 4)
-        self.runner = Runner(fetch_model(config.draft_model), own)
+        self.runner = Runner(fetch_model(config.draft_model, code=config.trust_remote_code), own)
         self._pool = BlockPool(self.runner.num_blocks)
         self._progress: dict[str, _Progress] = {}
 

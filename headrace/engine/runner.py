@@ -147,4 +147,4 @@ def _load_adapted(folder: Path, model: Config, config: EngineConfig, max_model_l
         require_triton(config.device)
     torch.set_num_threads(config.threads)
     dtype = torch_dtype("transformers", config.device, config.dtype)
-    return Adapter(folder, model, config.device, dtype, max_model_len, triton, config.trust_remote_code)
+    return Adapter(folder, model, config.device, dtype, max_model_len, triton)

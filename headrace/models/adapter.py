@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AttentionInterface, AutoModelForCausalLM
 
 from headrace.models.checkpoint import load_pretrained
 from headrace.models.config import Config
@@ -43,26 +43,20 @@ class Adapter:
     name = "transformers"
 
     def __init__(
-        self,
-        folder: Path,
-        config: Config,
-        device: str,
-        dtype: str,
-        max_model_len: int,
-        triton: bool = False,
-        trust_remote_code: bool = False,
+        self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int, triton: bool = False
     ) -> None:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self._device = config.get_text_config(), torch.device(device)
         self._type = config.model_type
         self._check_config(max_model_len)
+        is_remote = config.model_type not in CONFIG_MAPPING  # such a config loads only where it is trusted
         self._model = load_pretrained(
             AutoModelForCausalLM,
             folder,
             device,
             dtype,
             attn_implementation="eager",
-            trust_remote_code=trust_remote_code,
+            trust_remote_code=is_remote,
         )
         self._one_block: list[Cache] = []  # for each attention call of a pass
         self.is_triton = False

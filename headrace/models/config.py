@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from headrace.models.files import read_json
 from headrace.ops.interface import Geometry
 from headrace.protocol.errors import StartupError
 
@@ -52,13 +53,14 @@ _SIZES = (
 
 
 def read_whole_config(folder: Path, trust_remote_code: bool = False) -> Config:
+    """A model's own code is used only for a type that transformers lacks."""
+    stated = read_json(folder / "config.json")
+    is_remote = "auto_map" in stated and stated.get("model_type") not in CONFIG_MAPPING
+    if is_remote and not trust_remote_code:
+        raise StartupError("The model needs its own code. If you trust that, pass --trust-remote-code.")
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=is_remote)
     except Exception as error:  # its validators raise many kinds
-        if "trust_remote_code" in str(error):
-            raise StartupError(
-                "The model comes with its own code. If you trust it, pass --trust-remote-code."
-            ) from None
         cause = " ".join(str(error).split())[:400]
         raise StartupError(f"{folder / 'config.json'} is not usable: {cause}") from None
 

@@ -48,6 +48,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (STREAMS, {"prompt": "a", "json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         (STREAMS, {"prompt": "a", "json_schema": {"$ref": "#/$defs/none"}}, "json_schema"),
         (STREAMS, {"prompt": "a", "json_schema": {"const": "x" * 300_000}}, "256 KiB"),
+        (STREAMS, {"prompt": "a", "json_schema": '{"items": ' * 64 + "{}" + "}" * 64}, "64 levels"),
         (STREAMS, {"prompt": "a", "json_schema": "{"}, "`json_schema` cannot be read"),
         (STREAMS, {"prompt": "a", "grammar": "root ::= missing"}, "missing"),
         (STREAMS, {"prompt": "a", "grammar": "start: " + "(" * 50_000}, "`grammar`"),

@@ -12,6 +12,7 @@ import pytest
 
 import headrace
 from headrace.models.files import fetch_model
+from tests.manual import examples
 from tests.serving import SMOLVLM, eventually, image_file, user
 from tests.tiny_models import save_tiny_model
 
@@ -139,3 +140,12 @@ def test_the_draft_model_changes_no_token(client):
     }
     assert client.generate(**fields, speculative=True).token_ids == client.generate(**fields).token_ids
     eventually(lambda: counter(client, "draft_tokens"), timeout=5)
+
+
+def test_the_manuals_example(client, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.jpg").write_bytes(image_file("red", format="JPEG"))
+    chat = partial(client.chat, temperature=0, max_tokens=30)
+    monkeypatch.setattr(client, "chat", lambda text, images: chat(text, images=[{**RED, "url": images[0]}]))
+    exec(examples("docs/images-and-embeddings.md", "python")[0], {"client": client})
+    assert "red" in capsys.readouterr().out.lower()

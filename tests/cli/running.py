@@ -1,6 +1,4 @@
 import os
-import random
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -44,15 +42,6 @@ def on_a_terminal(*arguments):
                 screen += data
     os.close(ours)
     return screen.decode()
-
-
-def free_ports(count):
-    """Between the ranges from which Ray's workers and the kernel choose, so nothing takes them meanwhile."""
-    ports = []
-    while len(ports) < count:
-        with suppress(OSError), socket.create_server(("127.0.0.1", random.randrange(24000, 32000))) as probe:
-            ports = list({*ports, probe.getsockname()[1]})
-    return ports
 
 
 def survivors(processes):

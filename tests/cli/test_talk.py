@@ -1,3 +1,6 @@
+from rich.console import Console
+
+from headrace.cli.status import replica_table
 from tests.cli.running import on_a_terminal, run
 from tests.serving import user
 
@@ -55,3 +58,11 @@ def test_a_refusal_is_one_line(cluster):
 def test_status(cluster):
     output = run("status", "--url", cluster.url).stdout
     assert all(replica["id"] in output for replica in cluster.client.cluster()["replicas"])
+
+
+def test_a_watched_status_shows_trends(cluster):
+    state, pasts, console = cluster.client.cluster(), {}, Console(width=100, record=True)
+    for running in (0, 2, 4):
+        busy = [each | {"running": running, "queued": 0} for each in state["replicas"]]
+        console.print(replica_table(state | {"replicas": busy}, pasts))
+    assert console.export_text().count("▁▅█") == 2

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.ray_head import RAY, ray_head
 from tests.cli.running import run, serving
-from tests.ray_head import RAY, ray_head
 from tests.serving import eventually
 
 ROOT = Path(__file__).parents[2]

@@ -49,6 +49,19 @@ async def test_neither_bulk_nor_interactive_streams_starve_or_crowd_out_the_othe
     assert sum(served[1:]) == 4
 
 
+async def test_tenants_take_turns_and_none_fills_anothers_queue(rig):
+    await rig.start("a", max_queued=19)
+    await rig.submit(count=20, tenant="greedy", priority=-5)
+    with pytest.raises(QueueFullError):
+        await rig.submit(tenant="greedy")
+    modest = {await rig.submit(tenant="modest") for _ in range(3)}
+    served = []
+    for _ in range(8):
+        served.append((call := await rig.call()).stream_id in modest)
+        call.answer.set_result(True)
+    assert served[1:7] in ([True, False] * 3, [False, True] * 3)
+
+
 async def test_a_key_that_waits_for_its_replica_blocks_nobody(rig):
     await rig.start("a", "b")
     ids = [await rig.submit(context_key=key, prompt_ids=[1] * 8000) for key in ("alice", "alice", "")]

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import headrace
+from benchmarks.toy_model import save_toy_model
+from tests.serving import eventually, is_idle
+
+
+def test_the_description_has_every_route_and_its_body(http):
+    spec = http.get("/openapi.json").json()
+    posts = [each["post"] for each in spec["paths"].values() if "post" in each]
+    assert len(posts) == 8 and all("requestBody" in each for each in posts)
+    assert "temperature" in spec["components"]["schemas"]["ChatRequest"]["properties"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_schemathesis_finds_no_server_error(tmp_path):
+    with headrace.local(save_toy_model(tmp_path), max_model_len=128, max_num_seqs=256) as client:
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{client.address}/openapi.json"]
+        command += ["--checks=not_a_server_error", "--seed=1", "--max-examples=100", "--request-timeout=120"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        print(done.stdout)
+        assert done.returncode == 0, done.stderr
+        eventually(lambda: is_idle(client))
