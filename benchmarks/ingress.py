@@ -36,7 +36,7 @@ def main() -> int:
     folder = fetch_model(args.model)
     tokens = Tokens(read_json(folder / "config.json")["vocab_size"], args.scale)
     settings = {"model": str(folder), "replicas": 1, "max_replicas": None, "threads": 2, "api_key": KEY}
-    behind = partial(like_kuberay, settings | {"gateways": 1})
+    behind = partial(like_kuberay, settings)
     ways: dict[str, Callable[[], AbstractContextManager[Client]]] = {
         "The gateway's own listener": partial(local, **settings),
         "HAProxy": partial(behind, RAY_SERVE_ENABLE_HA_PROXY="1"),

@@ -43,13 +43,14 @@ def like_kuberay(settings: dict[str, Any], **variables: str) -> Iterator[Client]
     spec = yaml.safe_load(MANIFEST.read_bytes())["spec"]
     head, (worker,) = (spec["rayClusterConfig"][name] for name in ("headGroupSpec", "workerGroupSpecs"))
     config, (port, worker_port) = yaml.safe_load(spec["serveConfigV2"]), free_ports(2)
-    config["applications"][0]["args"] |= settings
+    config["applications"][0]["args"] |= settings | {"gateways": 1}
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     stated = head["template"]["spec"]["containers"][0]["env"]
     variables = {each["name"]: each["value"] for each in stated if "value" in each} | variables
 
     def flags(group: dict[str, Any]) -> list[str]:
-        return [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+        labels = [f"--labels={name}={value}" for name, value in group.get("labels", {}).items()]
+        return labels + [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))

@@ -29,7 +29,6 @@ _ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 _UNLIMITED = 100_000  # the router's queue is the bound
@@ -61,14 +60,7 @@ def app(arguments: dict[str, Any]) -> Application:
         raise StartupError(
             "Serve's proxy listens beyond loopback: set `api_key`, or `allow_unauthenticated`."
         )
-    return build(settings, nodes=promised_nodes(settings))
-
-
-def _off_an_empty_head() -> dict[str, Any]:
-    """A head that offers no CPU is meant to run nothing."""
-    heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
-    ids = [node["NodeID"] for node in heads if not node["Resources"].get("CPU")]
-    return {"label_selector": {"ray.io/node-id": f"!{ids[0]}"}} if ids else {}
+    return build(settings, nodes=promised_nodes(settings, live_nodes()))
 
 
 def build(
@@ -79,9 +71,9 @@ def build(
     settings = settings.model_copy(update={"threads": share.threads})
     cluster_id = _cluster_id(settings)
     light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
-    aside = light | _off_an_empty_head()
+    aside = light | {"label_selector": {"headrace/role": "!head"}}
     here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
-    scales = settings.max_replicas is not None
+    gateways, scales = 1 if listen else settings.gateways, settings.max_replicas is not None
     count = {"autoscaling_config": autoscaling(settings)} if scales else {"num_replicas": share.replicas}
 
     replicas = serve.deployment(
@@ -105,7 +97,8 @@ def build(
         name="gateway",
         max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,  # an OpenAI client cannot attach again
-        num_replicas=1 if listen else settings.gateways,
+        num_replicas=gateways,
+        **({"max_replicas_per_node": 1} if gateways > 1 else {}),
         ray_actor_options=aside | here,
         **_COMMON,
     ).bind(settings, router, embedder.bind(settings) if settings.embedding_model else None, listen)

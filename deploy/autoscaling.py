@@ -10,7 +10,8 @@ from headrace.settings import Settings
 
 def follow_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     demands = (context.aggregated_metrics or {}).get("demand", {}).values()
-    return max(math.ceil(max(demands)), 1) if demands else context.target_num_replicas, {}
+    wanted = max(math.ceil(max(demands)), 1) if demands else context.target_num_replicas
+    return wanted, {}
 
 
 def autoscaling(settings: Settings) -> AutoscalingConfig:

@@ -41,12 +41,13 @@ def replica_share(settings: Settings, nodes: list[dict[str, float]]) -> Share:
     return Share(replicas, threads, min(threads, int(fair)) or math.floor(fair * 1e4) / 1e4, 0)
 
 
-def promised_nodes(settings: Settings) -> list[dict[str, float]] | None:
+def promised_nodes(settings: Settings, live: list[dict[str, float]]) -> list[dict[str, float]]:
     """A node for each replica, where the settings say what one needs. Under KubeRay, none may be up yet."""
-    ranks, count = settings.tensor_parallel, settings.max_replicas or settings.replicas or 1
+    ranks, count = settings.tensor_parallel, settings.max_replicas or settings.replicas
     if settings.backend == "cuda":
-        return [{"GPU": ranks}] * count if settings.replicas or settings.max_replicas else None
-    return [{"CPU": settings.threads * ranks}] * count if settings.threads else None
+        return [{"GPU": ranks}] * count if count else live
+    finds_gpus = settings.backend != "cpu" and any(node.get("GPU") for node in live)
+    return [{"CPU": settings.threads * ranks}] * (count or 1) if settings.threads and not finds_gpus else live
 
 
 def check_free(settings: Settings, nodes: list[dict[str, float]], free: dict[str, float]) -> None:

@@ -82,6 +82,8 @@ def main() -> None:
             return done.stdout
 
         run("apply", "--server-side", "-f", schemas.parent, "-f", "-", input=json.dumps(POD_MONITOR))
+        # Waiting for a condition fails on a schema that has none yet, so its name comes first.
+        run("wait", "--for=jsonpath={.status.acceptedNames.kind}", "--all", "crd")
         run("wait", "--for=condition=Established", "--all", "crd")
         dry_run = ("apply", "--dry-run=server", "--validate=strict", "-f", "-")
         for path in (*sorted(ROOT.glob("overlays/*")), ROOT / "job"):

@@ -11,8 +11,9 @@ def demand(replicas: list[ReplicaStatus], num_open: int, backlog_tokens: int, ma
     by_places = num_open / (_FULL * max_num_seqs)
     if not replicas:
         return by_places
-    queued = backlog_tokens + sum(each.pending_tokens for each in replicas)
+    queued = backlog_tokens + sum(each.unread_tokens for each in replicas)
     rate = max(each.prompt_tokens_per_s for each in replicas)
     wanted = backlog_tokens + sum(each.kv_used_tokens + each.waiting_tokens for each in replicas)
     by_cache = wanted / (_FULL * max(each.kv_cache_tokens for each in replicas))
-    return max(by_places, by_cache, queued / (_WAIT_S * rate) if rate else 0)
+    by_prefill = queued / (_WAIT_S * rate) if rate else 0
+    return min(max(by_places, by_cache, by_prefill), num_open)  # a stream cannot use two

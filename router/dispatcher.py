@@ -48,7 +48,7 @@ class Dispatcher:
         self.tally = Tally()
         self._kinds: dict[str, tuple[str, bool]] = {}  # by stream: its tenant, and whether it is bulk
         self._num_open: Counter[tuple[str, bool]] = Counter()
-        self.open = self._kinds.keys()  # queued, running, or being stored
+        self.open = self._kinds.keys()  # a live view of those queued, running, or being stored
         self._is_due = False
         self._store, self._run, self._max_queued = store, run, max_queued
 

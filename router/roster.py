@@ -29,9 +29,16 @@ class Roster:
     """Time passes only through `age`, so that replicas are not blamed for a silence of Redis's."""
 
     def __init__(self, capacity: int, timeout_s: float, is_serving: Callable[[str], bool]) -> None:
-        self.model: ModelInfo | None = None
+        self._model: ModelInfo | None = None
         self.members: dict[str, Member] = {}
         self.capacity, self._timeout_s, self._is_serving = capacity, timeout_s, is_serving
+
+    @property
+    def model(self) -> ModelInfo | None:
+        """That of the newest replica that takes streams, or of the last one that did."""
+        if usable := self._usable():
+            self._model = usable[-1].model
+        return self._model
 
     def update(self, report: Report) -> Member:
         status = report.status
@@ -52,8 +59,6 @@ class Roster:
             view.cached.clear()
         view.cached.update(map(bytes.fromhex, report.stored))
         view.cached.difference_update(map(bytes.fromhex, report.evicted))
-        if self._is_serving(status.id):
-            self.model = report.model
         return member
 
     def suspend(self, replica_id: str) -> None:

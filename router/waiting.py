@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
 
+from headrace.protocol.blocks import distinct_tokens
 from headrace.protocol.cluster import Ticket
 
 _OLDEST_EVERY = 4  # turns, so that no priority can starve another
@@ -77,7 +78,7 @@ class Queue:
 
     @property
     def num_tokens(self) -> int:
-        return sum(entry.ticket.num_tokens for entry in self._entries.values())
+        return distinct_tokens(entry.ticket.block_hashes for entry in self._entries.values())
 
     def ids(self) -> list[str]:
         return list(self._entries)
@@ -106,4 +107,6 @@ class Queue:
         self._lines.move_to_end(entry.ticket.tenant)
 
     def _line(self, entry: Entry) -> _Line:
-        return self._lines.setdefault(entry.ticket.tenant, _Line())
+        if entry.ticket.tenant not in self._lines:
+            self._lines[entry.ticket.tenant] = _Line()
+        return self._lines[entry.ticket.tenant]

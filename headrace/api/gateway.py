@@ -64,6 +64,7 @@ class Gateway:
             digest = blake2b(request.model_dump_json(exclude_none=True).encode()).hexdigest()
             ids = await self.store.reserve(scoped(request.idempotency_key), digest, ids)
         if ids[0] != specs[0].id:  # a repeat, of a submission that may not have got through
+            note(id=ids[0])
             if await self.store.exists(ids[0]):
                 return ids
             specs = [replace(spec, id=stream_id) for spec, stream_id in zip(specs, ids, strict=True)]

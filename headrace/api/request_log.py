@@ -3,9 +3,10 @@
 import logging
 import secrets
 import time
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.api.tenants import tenant
@@ -29,14 +30,18 @@ class LogRequests:
         if scope.get("method") not in ("POST", "DELETE") or scope["path"] == "/v1/events":
             return await self._app(scope, receive, send)
         began = time.monotonic()
-        _line.set(line := {"id": secrets.token_hex(16), "method": scope["method"], "status": None})
+        line = {"id": secrets.token_hex(16), "method": scope["method"], "status": None}
+        _line.set(line)
 
         async def noting(message: Message) -> None:
-            line["status"] = message.get("status", line["status"])
+            if message["type"] == "http.response.start":
+                line["status"] = message["status"]
+                MutableHeaders(scope=message)["x-headrace-request-id"] = line["id"]
             await send(message)
 
         try:
             await self._app(scope, receive, noting)
         finally:
             line |= {"route": getattr(scope.get("route"), "path", None), "tenant": tenant.get()[:8]}
-            logger.info("%s", to_json(line | {"ms": round(1000 * (time.monotonic() - began), 1)}))
+            line["ms"] = round(1000 * (time.monotonic() - began), 1)
+            Context().run(logger.info, "%s", to_json(line))  # or Serve would add the caller's x-request-id

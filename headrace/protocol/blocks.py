@@ -2,12 +2,13 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 from headrace.protocol.spec import PromptImage
 
 BLOCK_SIZE = 16
+_STRIDE = 8  # an estimate looks at one block in so many
 _pack_block = struct.Struct(f"<{BLOCK_SIZE}I").pack
 
 
@@ -34,3 +35,11 @@ def hash_blocks(
         parent = blake2b(parent + block, digest_size=16).digest()
         hashes.append(parent)
     return hashes
+
+
+def distinct_tokens(prompts: Iterable[list[bytes]], beside: Iterable[list[bytes]] = ()) -> int:
+    """Roughly, from their block hashes. A shared prefix counts once, and not at all if it is in `beside`."""
+    own, others = (
+        {each for hashes in part for each in hashes[_STRIDE - 1 :: _STRIDE]} for part in (prompts, beside)
+    )
+    return len(own - others) * _STRIDE * BLOCK_SIZE

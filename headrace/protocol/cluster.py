@@ -50,7 +50,8 @@ class ReplicaStatus:
     running: int = 0
     queued: int = 0
     pending_tokens: int = 0
-    waiting_tokens: int = 0  # of the streams that have no blocks yet
+    unread_tokens: int = 0  # the same, with a shared prefix counted once
+    waiting_tokens: int = 0  # of those, the ones that have no blocks yet
     prompt_tokens: int = 0  # ever
     cached_tokens: int = 0  # of those
     kv_used_tokens: int = 0

@@ -22,8 +22,8 @@ from headrace.text.tokenizer import Tokenizer
 class Generation:
     """Times are `time.monotonic()`, and `began` is the stream's submission on that clock."""
 
-    def __init__(self, claim: Claim, tokenizer: Tokenizer, began: float, tally: Tally | None = None) -> None:
-        self._tally = Tally() if tally is None else tally
+    def __init__(self, claim: Claim, tokenizer: Tokenizer, began: float, tally: Tally) -> None:
+        self._tally = tally
         spec, options = claim.spec, claim.spec.options
         if not options.emit_tokens and (options.include_confidence or spec.sampling.logprobs is not None):
             claim = replace(claim, token_ids=[])  # those numbers were never sent, and only the ids were kept
@@ -186,7 +186,7 @@ def _make_sequence(claim: Claim) -> Sequence:
         end_token_ids=frozenset(spec.eos_token_ids + spec.stop_token_ids),
         root_hash=root_hash(spec.fingerprint, spec.cache_salt),
         context=context_of(spec.context_key),
-        priority=spec.priority,
+        priority=max(spec.priority, 0) if spec.tenant else spec.priority,  # or it would outrank other tenants
         images=spec.images,
         speculative=options.speculative,
     )

@@ -5,7 +5,8 @@ import time
 from dataclasses import replace
 
 from headrace.engine.engine import Engine
-from headrace.protocol.blocks import BLOCK_SIZE
+from headrace.engine.sequence import Sequence
+from headrace.protocol.blocks import BLOCK_SIZE, distinct_tokens
 from headrace.protocol.cluster import ReplicaStatus, Report
 from headrace.protocol.tally import Tally
 
@@ -40,11 +41,15 @@ class Reporter:
             drafts=engine.speculator.num_drafted,
             accepted=engine.speculator.num_accepted,
         )
+        running, waiting = engine.scheduler.running, engine.scheduler.waiting
+        hashes = Sequence.block_hashes
+        waiting_tokens = distinct_tokens(map(hashes, waiting), map(hashes, running)) if waiting else 0
         self._load = {
-            "running": len(engine.scheduler.running),
-            "queued": len(engine.scheduler.waiting),
+            "running": len(running),
+            "queued": len(waiting),
             "pending_tokens": sum(sequence.gap - 1 for sequence in engine.sequences.values()),
-            "waiting_tokens": sum(len(sequence.token_ids) for sequence in engine.scheduler.waiting),
+            "waiting_tokens": waiting_tokens,
+            "unread_tokens": waiting_tokens + sum(sequence.gap - 1 for sequence in running),
             "prompt_tokens": int(self.tally.get("prompt_tokens", 0)),
             "cached_tokens": int(self.tally.get("cached_tokens", 0)),
             "kv_used_tokens": (engine.pool.num_blocks - engine.pool.num_free) * BLOCK_SIZE,

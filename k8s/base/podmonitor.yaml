@@ -6,7 +6,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: headrace
+      app.kubernetes.io/part-of: headrace
       ray.io/node-type: head
   podMetricsEndpoints:
     - port: serve

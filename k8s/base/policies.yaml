@@ -7,7 +7,7 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: headrace
+      app.kubernetes.io/part-of: headrace
       ray.io/node-type: worker
 ---
 apiVersion: networking.k8s.io/v1
@@ -16,13 +16,13 @@ metadata:
   name: headrace
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/name: headrace}
+    matchLabels: {app.kubernetes.io/part-of: headrace}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}] # behind the API key
     - from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/name: headrace}
+            matchLabels: {app.kubernetes.io/part-of: headrace}
     - ports: [{port: 8265}, {port: 10001}] # behind Ray's token
       from:
         - podSelector:
@@ -40,9 +40,9 @@ spec:
     matchLabels: {app.kubernetes.io/name: headrace-redis}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 6379}]
+    - ports: [{port: 6379}, {port: 6380}]
       from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/name: headrace}
+            matchLabels: {app.kubernetes.io/part-of: headrace}
         - podSelector:
             matchLabels: {ray.io/node-type: redis-cleanup}

@@ -20,16 +20,17 @@ spec:
     enableInTreeAutoscaling: true
     authOptions: {mode: token, secretName: headrace}
     gcsFaultToleranceOptions:
-      redisAddress: headrace-redis:6379
+      redisAddress: headrace-redis:6380
       redisPassword:
-        valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
+        valueFrom: {secretKeyRef: {name: headrace, key: auth_token}}
     headGroupSpec:
+      labels: {headrace/role: head} # keeps the router and the gateways off it
       rayStartParams:
-        num-cpus: "0" # keeps the replicas, the router and the gateways off it
+        num-cpus: "0" # and the replicas
       template:
         metadata:
           labels: &labels
-            app.kubernetes.io/name: headrace
+            app.kubernetes.io/part-of: headrace # KubeRay's own services select by app.kubernetes.io/name
         spec:
           terminationGracePeriodSeconds: 60
           securityContext: &pod
@@ -51,9 +52,11 @@ spec:
                 - name: STREAMS_PASSWORD
                   valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
                 - name: HEADRACE_REDIS_URL
-                  value: redis://:$(STREAMS_PASSWORD)@headrace-redis:6379/1
+                  value: redis://:$(STREAMS_PASSWORD)@headrace-redis:6379
                 - name: RAY_SERVE_ENABLE_HA_PROXY
                   value: "1"
+                - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S # open replies outlive a reload by this long
+                  value: "600"
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

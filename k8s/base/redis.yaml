@@ -1,4 +1,5 @@
-# Holds the streams, and Ray's own state so that the cluster outlives its head.
+# One Redis for the streams, and one for Ray's own state, so that the cluster outlives its head.
+# They are apart because a full Redis would kill Ray, and because Ray keeps the settings there as a pickle.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -17,35 +18,44 @@ spec:
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 999, fsGroup: 999, seccompProfile: {type: RuntimeDefault}}
       containers:
-        - name: redis
+        - &redis
+          name: streams
           image: redis:7.2
           command: [sh, -c]
           args:
             - |
+              mkdir -p /data/$PORT
               exec redis-server - <<END
+              port $PORT
               requirepass "$REDISCLI_AUTH"
-              dir /data
+              dir /data/$PORT
               appendonly yes
               save ""
               maxmemory 1gb
               maxmemory-policy noeviction
               END
           env:
+            - {name: PORT, value: "6379"}
             - name: REDISCLI_AUTH
               valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
-          ports:
-            - {name: redis, containerPort: 6379}
           readinessProbe:
-            exec: {command: [sh, -c, "redis-cli ping | grep -q PONG"]}
+            exec: {command: [sh, -c, "redis-cli -p $PORT ping | grep -q PONG"]}
             periodSeconds: 2
-          livenessProbe:
-            tcpSocket: {port: redis}
+          livenessProbe: # also passes while it loads its data
+            exec: {command: [sh, -c, "redis-cli -p $PORT ping 2>&1 | grep -q -e PONG -e LOADING"]}
+            timeoutSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 2Gi}
             limits: {memory: 2Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: data, mountPath: /data}
+        - <<: *redis
+          name: ray
+          env:
+            - {name: PORT, value: "6380"}
+            - name: REDISCLI_AUTH
+              valueFrom: {secretKeyRef: {name: headrace, key: auth_token}}
   volumeClaimTemplates:
     - metadata:
         name: data
@@ -61,4 +71,5 @@ spec:
   selector:
     app.kubernetes.io/name: headrace-redis
   ports:
-    - {name: redis, port: 6379}
+    - {name: streams, port: 6379}
+    - {name: ray, port: 6380}

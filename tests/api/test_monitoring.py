@@ -65,11 +65,11 @@ def test_a_request_logs_one_line_without_its_text(cluster, http):
         return "".join(file.read_text() for file in files)
 
     body = {"prompt": "Zanzibar", "max_tokens": 2, "ignore_eos": True, "context_key": "Zanzibar"}
-    http.post("/v1/completions", json=body | {"Zanzibar": 1})
+    refused = http.post("/v1/completions", json=body | {"Zanzibar": 1}).headers["x-headrace-request-id"]
     http.delete("/v1/contexts/Zanzibar")
-    request_id = http.post("/v1/completions", json=body).headers["x-request-id"]
+    request_id = http.post("/v1/completions", json=body).headers["x-headrace-request-id"]
     (line,) = eventually(lambda: re.findall(rf'{{"id":"{request_id}".*', log()))
     line = json.loads(line)
     assert (line["route"], line["status"], line["completion_tokens"]) == ("/v1/completions", 200, 2)
     assert line.keys() == json.loads(examples("docs/monitoring.md", "json")[0]).keys()
-    assert "Zanzibar" not in log()
+    assert refused in log() and "Zanzibar" not in log()

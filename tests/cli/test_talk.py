@@ -30,7 +30,7 @@ def test_on_a_terminal_several_answers_stand_side_by_side(cluster):
         "generate", "The capital of France is", "--raw", "-n", 4, "--url", cluster.url, *GREEDY
     )
     assert screen.splitlines()[-1].count("│") == 3 and any(
-        line.count(" capital") == 4 for line in screen.splitlines()
+        line.count("capital") == 4 for line in screen.splitlines()
     )
 
 

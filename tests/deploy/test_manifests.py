@@ -34,7 +34,7 @@ def test_the_builder_wants_a_redis_and_a_key(arguments, cause):
 @pytest.mark.slow
 def test_the_manifest_streams_through_the_proxy_and_scales_with_a_burst(tmp_path):
     settings = {"model": str(save_toy_model(tmp_path)), "replicas": 1, "max_replicas": 2, "threads": 1}
-    settings |= {"gateways": 1, "max_num_seqs": 4, "scale_up_delay_s": 1, "scale_down_delay_s": 3}
+    settings |= {"max_num_seqs": 4, "scale_up_delay_s": 1, "scale_down_delay_s": 3}
     fields = {"max_tokens": 200, "ignore_eos": True, "seed": 1}
     with like_kuberay(settings) as client:
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.deploy.resources import check_free, replica_share
+from headrace.deploy.resources import check_free, promised_nodes, replica_share
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
@@ -34,3 +34,16 @@ def test_a_busy_cluster_is_refused():
     check_free(Settings(threads=2), [{"CPU": 8}], {"CPU": 2})
     with pytest.raises(StartupError, match="need 8 CPUs, and Ray has 2 free"):
         check_free(Settings(), [{"CPU": 8}], {"CPU": 2})
+
+
+@pytest.mark.parametrize(
+    ("settings", "live", "expected"),
+    [
+        ({"threads": 4, "replicas": 2, "max_replicas": 8}, [{}], (2, 4, 0)),
+        ({"backend": "cuda", "max_replicas": 8}, [{}], (1, 0, 1)),
+        ({"threads": 4}, [{"CPU": 8, "GPU": 2}], (2, 0, 1)),
+    ],
+)
+def test_a_serve_config_may_come_before_its_workers(settings, live, expected):
+    share = replica_share(Settings(**settings), promised_nodes(Settings(**settings), live))
+    assert (share.replicas, 0 if share.num_gpus else share.num_cpus, share.num_gpus) == expected

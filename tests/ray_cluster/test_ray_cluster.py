@@ -19,7 +19,7 @@ KEY = "s3cret"
 
 @pytest.fixture(scope="module")
 def head():
-    with ray_head("--num-cpus=4", "--num-gpus=1") as head:
+    with ray_head("--num-cpus=4", "--num-gpus=1", CUDA_VISIBLE_DEVICES="99") as head:
         head.environment.update(HEADRACE_API_KEY=KEY, HEADRACE_NAMESPACE="shared")
         yield head
 

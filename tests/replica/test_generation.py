@@ -4,6 +4,7 @@ import pytest
 
 from headrace.protocol.events import Result
 from headrace.protocol.spec import ReplyFormat, StreamOptions
+from headrace.protocol.tally import Tally
 from headrace.replica.generation import Generation
 from headrace.streams.scripts import Claim
 from headrace.text.tokenizer import Tokenizer
@@ -43,12 +44,12 @@ def result_of(writes):
 
 
 def start(tokenizer, **fields):
-    return Generation(Claim(make_spec(eos_token_ids=[EOS], **fields), "attempt"), tokenizer, 0.0)
+    return Generation(Claim(make_spec(eos_token_ids=[EOS], **fields), "attempt"), tokenizer, 0.0, Tally())
 
 
 @pytest.mark.parametrize("end", [EOS, 0])
 def test_each_of_several_end_tokens_ends_the_stream(tokenizer, end):
-    generation = Generation(Claim(make_spec(eos_token_ids=[EOS, 0]), "attempt"), tokenizer, 0.0)
+    generation = Generation(Claim(make_spec(eos_token_ids=[EOS, 0]), "attempt"), tokenizer, 0.0, Tally())
     result = result_of(feed(generation, [504, end, 504]))
     assert (result.token_ids, result.finish_reason) == ([504, end], "eos")
 
@@ -100,7 +101,7 @@ def test_another_attempt_goes_on_from_any_token(tokenizer, partial):
         writes = feed(first, ids[:cut])
         logged = [token_id for write in writes for token_id in write.token_ids]
         claim = Claim(first.spec, "next", len(events_of(writes)), logged, writes[-1].text_length)
-        writes += feed(Generation(claim, tokenizer, 0.0), ids[cut:])
+        writes += feed(Generation(claim, tokenizer, 0.0, Tally()), ids[cut:])
         assert [event["seq"] for event in events_of(writes)] == list(range(1, len(ids) + 2))
         assert (result_of(writes).text, result_of(writes).token_ids) == (text.removesuffix("END."), ids)
 
@@ -120,7 +121,7 @@ def test_without_emit_tokens_the_end_carries_everything_even_after_a_move(tokeni
     assert feed(first, ids[:4]) == []
     heartbeat = first.take_write(0.0)
     assert (heartbeat.events, heartbeat.token_ids) == ([], ids[:4])
-    writes = feed(Generation(Claim(first.spec, "next", 0, ids[:4]), tokenizer, 0.0), [*ids[4:], EOS])
+    writes = feed(Generation(Claim(first.spec, "next", 0, ids[:4]), tokenizer, 0.0, Tally()), [*ids[4:], EOS])
     assert [event["type"] for event in events_of(writes)] == ["end"]
     assert (result_of(writes).text, result_of(writes).token_ids) == ("An owl 🦉 flies.", [*ids, EOS])
 
@@ -156,7 +157,7 @@ def test_a_move_repeats_no_reasoning_and_loses_no_call(tokenizer):
         first = start(tokenizer, **fields)
         writes = feed(first, ids[:cut])
         claim = Claim(first.spec, "next", len(events_of(writes)), ids[:cut], writes[-1].text_length)
-        result = result_of(writes + feed(Generation(claim, tokenizer, 0.0), ids[cut:]))
+        result = result_of(writes + feed(Generation(claim, tokenizer, 0.0, Tally()), ids[cut:]))
         calls = [call["function"] for call in result.tool_calls]
         assert (result.reasoning, result.text, calls) == (
             "Hm.",

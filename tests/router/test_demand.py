@@ -3,8 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.protocol.cluster import ReplicaStatus
+from headrace.protocol.cluster import ReplicaStatus, make_tickets
 from headrace.router.demand import demand
+from headrace.router.waiting import Entry, Queue
+from tests.serving import make_spec
 
 IDLE = ReplicaStatus("a", "n", 1, "cpu", "v", "d", 1, kv_cache_tokens=100_000, prompt_tokens_per_s=1000)
 
@@ -15,12 +17,20 @@ IDLE = ReplicaStatus("a", "n", 1, "cpu", "v", "d", 1, kv_cache_tokens=100_000, p
         ({}, 0, 0, 0),
         ({"kv_used_tokens": 1000}, 8, 0, 1),
         ({}, 20, 0, 3),
-        ({"pending_tokens": 6000}, 2, 0, 3),
-        ({}, 2, 18_000, 4),
-        ({"kv_used_tokens": 90_000}, 2, 0, 3),
-        ({"kv_used_tokens": 70_000, "waiting_tokens": 20_000}, 2, 0, 3),
+        ({"unread_tokens": 6000}, 5, 0, 3),
+        ({}, 5, 18_000, 4),
+        ({}, 1, 18_000, 1),
+        ({"kv_used_tokens": 90_000}, 5, 0, 3),
+        ({"kv_used_tokens": 70_000, "waiting_tokens": 20_000}, 5, 0, 3),
     ],
-    ids=["idle", "light", "places", "prefill", "backlog", "cache", "waiting for blocks"],
+    ids=["idle", "light", "places", "prefill", "backlog", "one long prompt", "cache", "waiting for blocks"],
 )
 def test_each_pressure_asks_for_replicas(load, num_open, backlog_tokens, wanted):
     assert math.ceil(demand([replace(IDLE, **load)] * 2, num_open, backlog_tokens, 10)) == wanted
+
+
+def test_the_backlog_counts_a_shared_prefix_once():
+    queue = Queue()
+    for ticket in make_tickets([make_spec(prompt_ids=[1] * 2048 + [own] * 256) for own in (2, 2, 3)]):
+        queue.add(Entry(ticket))
+    assert queue.num_tokens == 2048 + 2 * 256

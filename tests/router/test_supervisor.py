@@ -4,6 +4,7 @@ import pytest
 
 from headrace.protocol.blocks import context_of
 from headrace.protocol.cluster import Order, Ticket, make_tickets
+from headrace.router.roster import Roster
 from tests.router.rig import report
 from tests.serving import make_spec, until
 from tests.streams.writing import write
@@ -89,3 +90,12 @@ async def test_open_streams_fail_when_no_replica_comes_back(rig):
     ids = [await rig.submit(), await rig.submit()]
     rig.alive.clear()
     assert [await rig.ending(stream_id) for stream_id in ids] == ["unavailable"] * 2
+
+
+async def test_the_model_is_known_as_soon_as_a_replica_takes_streams():
+    serving = set()
+    roster = Roster(1, 10, serving.__contains__)
+    roster.update(report("a"))
+    assert roster.model is None
+    serving.add("a")
+    assert roster.model == report("a").model
