@@ -12,13 +12,13 @@ from typing import Any
 
 import yaml
 
-from benchmarks.ray_head import free_ports, ray_head, ray_node
+from benchmarks.ray_head import free_ports, ray_head, ray_worker
 from benchmarks.timing import BenchmarkError
 from headrace import Client, HeadraceError
 from headrace.deploy.redis_server import redis_socket, start_redis
 
 MANIFEST = Path(__file__).parents[1] / "k8s/base/rayservice.yaml"
-_PATIENCE_S = 300
+_PATIENCE_S = 120
 
 
 def _proxy_variables(folder: Path) -> dict[str, str]:
@@ -47,10 +47,8 @@ def like_kuberay(settings: dict[str, Any], **variables: str) -> Iterator[Client]
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     stated = head["template"]["spec"]["containers"][0]["env"]
     variables = {each["name"]: each["value"] for each in stated if "value" in each} | variables
-
-    def flags(group: dict[str, Any]) -> list[str]:
-        labels = [f"--labels={name}={value}" for name, value in group.get("labels", {}).items()]
-        return labels + [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+    flags = [f"--labels={name}={value}" for name, value in head["labels"].items()]
+    flags += [f"--{name}={value}" for name, value in head["rayStartParams"].items()]
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
@@ -58,14 +56,9 @@ def like_kuberay(settings: dict[str, Any], **variables: str) -> Iterator[Client]
         key = settings.get("api_key") or secrets.token_hex(8)
         variables |= {"HEADRACE_REDIS_URL": f"unix://{redis_socket(folder)}", "HEADRACE_API_KEY": key}
         variables["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(worker_port)
-        ray = stack.enter_context(ray_head(*flags(head), **variables, **_proxy_variables(folder / "h")))
-        own = [
-            f"--address={ray.address}",
-            f"--dashboard-agent-listen-port={free_ports(1)[0]}",
-            *flags(worker),
-        ]
-        own += ["--min-worker-port=20000", "--max-worker-port=23999"]
-        stack.enter_context(ray_node(ray.environment | _proxy_variables(folder / "w"), *own))
+        ray = stack.enter_context(ray_head(*flags, **variables, **_proxy_variables(folder / "h")))
+        num_cpus = int(worker["rayStartParams"]["num-cpus"])
+        stack.enter_context(ray_worker(ray, num_cpus, **_proxy_variables(folder / "w")))
 
         (folder / "serve.yaml").write_text(yaml.safe_dump(config))
         serve, address = Path(sys.executable).with_name("serve"), f"--address={ray.dashboard}"

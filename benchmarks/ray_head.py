@@ -1,12 +1,13 @@
 """A Ray cluster on loopback, started as an operator would start one."""
 
+import json
 import random
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,14 @@ from headrace.deploy.environment import QUIET_RAY, private_ray_environment
 from headrace.deploy.processes import end_session
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+_OBJECT_STORE = 100 << 20
+# `ray start --address` refuses a cluster that is confined to loopback. This is how ray.cluster_utils adds a node.
+_JOIN = """
+import json, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+Node(RayParams(**json.loads(sys.argv[1])), head=False, shutdown_at_exit=False, spawn_reaper=False)
+"""
 
 
 class Head(NamedTuple):
@@ -33,8 +42,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def ray_node(environment: dict[str, str], *options: str) -> Iterator[None]:
-    command = [*RAY, "start", "--object-store-memory=100000000", *options]
+def _started(command: list[str], environment: dict[str, str]) -> Iterator[None]:
     start = subprocess.Popen(command, env=environment, stdout=sys.stderr, start_new_session=True)
     try:
         if start.wait(180):
@@ -56,6 +64,14 @@ def ray_head(*options: str, **variables: str) -> Iterator[Head]:
         names = ("port", "ray-client-server-port", "dashboard-port", "dashboard-agent-listen-port")
         ports = free_ports(len(names))
         options += (*(f"--{name}={port}" for name, port in zip(names, ports, strict=True)),)
-        with ray_node(environment, "--head", *options):
+        start = [*RAY, "start", "--head", f"--object-store-memory={_OBJECT_STORE}", *options]
+        with _started(start, environment):
             gcs, client, dashboard, _ = (f"127.0.0.1:{port}" for port in ports)
             yield Head(gcs, f"ray://{client}", f"http://{dashboard}", environment)
+
+
+def ray_worker(head: Head, num_cpus: int, **variables: str) -> AbstractContextManager[None]:
+    node = {"gcs_address": head.address, "num_cpus": num_cpus, "object_store_memory": _OBJECT_STORE}
+    node |= {"node_manager_port": 0, "dashboard_agent_listen_port": free_ports(1)[0]}
+    node |= {"min_worker_port": 20000, "max_worker_port": 23999, "include_log_monitor": False}
+    return _started([sys.executable, "-c", _JOIN, json.dumps(node)], head.environment | variables)

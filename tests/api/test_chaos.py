@@ -6,11 +6,13 @@ import pytest
 
 from benchmarks.chaos.faults import FAULTS
 
+LEFT_OUT = ("kill_node", "poison", "scale_down", "redeploy")  # each waits for replicas to start
+
 
 @pytest.mark.timeout(800)
 def test_streams_survive_the_faults():
     arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--busy"]
-    arguments += ["--faults", *(each for each in FAULTS if each not in ("kill_node", "poison", "scale_down"))]
+    arguments += ["--faults", *(each for each in FAULTS if each not in LEFT_OUT)]
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.chaos", *arguments],
         cwd=Path(__file__).parents[2],

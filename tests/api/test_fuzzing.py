@@ -19,7 +19,8 @@ def test_the_description_has_every_route_and_its_body(http):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_schemathesis_finds_no_server_error(tmp_path):
-    with headrace.local(save_toy_model(tmp_path), max_model_len=128, max_num_seqs=256) as client:
+    short = {"override_generation_config": {"max_tokens": 1}}  # it asks for up to a minute between tokens
+    with headrace.local(save_toy_model(tmp_path), max_model_len=128, max_num_seqs=256, **short) as client:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{client.address}/openapi.json"]
         command += ["--checks=not_a_server_error", "--seed=1", "--max-examples=100", "--request-timeout=120"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

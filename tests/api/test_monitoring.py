@@ -38,7 +38,7 @@ def test_the_metrics_count_what_happened(cluster, http):
     cluster.client.generate("Hi", max_tokens=1)
     before = eventually(settled)
     for _ in range(2):
-        cluster.client.generate([777] * 40, max_tokens=5, ignore_eos=True, context_key="metrics")
+        cluster.client.generate([778] * 40, max_tokens=5, ignore_eos=True, context_key="metrics")
     expected = {
         "vllm:prompt_tokens_total": 80,
         "vllm:prompt_tokens_cached_total": 32,

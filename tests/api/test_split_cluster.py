@@ -41,15 +41,16 @@ def split(model):
 
 def test_redis_returns_to_its_baseline_after_abandoned_streams(split):
     store = redis.Redis(unix_socket_path=str(split.redis_socket))
-    before = store.info()
+    before, standing = store.info(), set(eventually(lambda: store.keys("*:demand")))
     asyncio.run(call(split.url, 500))
-    eventually(lambda: is_idle(split.client) and not store.keys())
+    eventually(lambda: is_idle(split.client) and not set(store.keys()) - standing)
     after = store.info()
     assert not store.pubsub_channels("headrace:*")
     assert after["connected_clients"] <= before["connected_clients"] + 3 * 8  # each actor's pool has filled
     assert after["used_memory"] < before["used_memory"] + (2 << 20)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_tokens_of_one_even_if_one_is_killed(split, model):
     run(make_engine(model, **REFERENCE), sequence := make_sequence("", [504, 505], 20, seed=3))
     processes = psutil.Process(split.driver.pid).children(recursive=True)

@@ -29,9 +29,8 @@ def test_on_a_terminal_several_answers_stand_side_by_side(cluster):
     screen = on_a_terminal(
         "generate", "The capital of France is", "--raw", "-n", 4, "--url", cluster.url, *GREEDY
     )
-    assert screen.splitlines()[-1].count("│") == 3 and any(
-        line.count("capital") == 4 for line in screen.splitlines()
-    )
+    text = cluster.client.generate("The capital of France is", temperature=0, max_tokens=10).text
+    assert [cell.split()[-1] for cell in screen.splitlines()[-1].split("│")] == [text.split()[-1]] * 4
 
 
 def test_chat_keeps_the_conversation_and_survives_a_refusal(cluster):

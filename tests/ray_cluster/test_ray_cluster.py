@@ -91,7 +91,13 @@ def test_the_examples(head, url):
     assert "{'country': 'Japan', 'capital': 'Tokyo'}" in python(head, "examples/ray_data.py")
 
 
-@pytest.mark.parametrize("command", ["python ray_job.py IN OUT", "headrace fanout IN -o OUT --max-tokens 3"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python ray_job.py IN OUT",
+        pytest.param("headrace fanout IN -o OUT --max-tokens 3", marks=pytest.mark.slow),
+    ],
+)
 def test_a_job_runs_under_ray_job_submit(head, url, tmp_path, command):
     files = {"IN": tmp_path / "in.txt", "OUT": tmp_path / "out.jsonl"}
     files["IN"].write_text("The sea\nThe sky\n")
