@@ -16,7 +16,7 @@ from headrace.deploy.processes import end_session
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 _OBJECT_STORE = 100 << 20
-# `ray start --address` refuses a cluster that is confined to loopback. This is how ray.cluster_utils adds a node.
+# `ray start --address` refuses a cluster confined to loopback, so this joins as ray.cluster_utils does.
 _JOIN = """
 import json, sys
 from ray._private.node import Node
