@@ -30,6 +30,8 @@ _ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "TOKENIZERS_PARALLELISM": "false",
+    # Or a call to a dead node fails only after one to two seconds, which its stream would wait.
+    "RAY_timeout_ms_task_wait_for_death_info": "0",
 }
 _UNLIMITED = 100_000  # the router's queue is the bound
 

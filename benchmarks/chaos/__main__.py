@@ -65,6 +65,8 @@ async def disturb(site: Site, args: argparse.Namespace) -> list[Episode]:
             await asyncio.sleep(rng.uniform(1, 2))
             began = time.monotonic()
             most_pause_s = await FAULTS[fault](site, rng)
+            if fault == "kill_node" and most_pause_s is None:
+                fault = "kill_routers_node"
             await site.state()
             await asyncio.sleep(1)
             episodes.append(Episode(fault, began, time.monotonic(), most_pause_s))
