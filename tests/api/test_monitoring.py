@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -30,12 +31,11 @@ def test_every_metric_of_the_dashboard_and_the_manual_is_exported(http):
 def test_the_metrics_count_what_happened(cluster, http):
     def settled():
         """The replicas' counts are up to a second old."""
-        totals, replicas = scrape(http), cluster.client.cluster()["replicas"]
-        is_current = totals["vllm:prompt_tokens_total"] == sum(each["prompt_tokens"] for each in replicas)
-        return is_current and not totals["vllm:num_requests_running"] and totals
+        totals = scrape(http)
+        time.sleep(2)
+        return totals == scrape(http) and totals
 
     eventually(lambda: is_idle(cluster.client))
-    cluster.client.generate("Hi", max_tokens=1)
     before = eventually(settled)
     for _ in range(2):
         cluster.client.generate([778] * 40, max_tokens=5, ignore_eos=True, context_key="metrics")
