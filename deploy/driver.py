@@ -63,18 +63,18 @@ def _deploy(
     settings: Settings, folder: Path, tell: Callable[..., None], undo: list[Callable[[], None]]
 ) -> int:
     """Returns the number of replicas."""
+    if not settings.address:
+        os.environ.update(QUIET_RAY | os.environ)
+        # Ray and Redis inherit this. When one of them wakes, it then waits for a kernel thread to give
+        # way: preempting one in the middle of a task would stall them all.
+        with suppress(AttributeError, OSError):  # only Linux has it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     has_own_redis = settings.redis_url is None
     if has_own_redis:
         undo.append(keep_redis_running(folder))
         settings.redis_url = SecretStr(f"unix://{redis_socket(folder)}")
 
     tell(progress="Connecting to Ray" if settings.address else "Starting Ray")
-    if not settings.address:
-        os.environ.update(QUIET_RAY | os.environ)
-        # Ray's processes inherit this. When one wakes, it then waits for a pause in the kernels' work:
-        # preempting one of their threads would stall them all.
-        with suppress(AttributeError, OSError):  # only Linux has it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import ray
     from ray import serve
 

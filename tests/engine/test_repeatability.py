@@ -1,5 +1,6 @@
 """On the cpu back end, nothing but the request decides a bit of its logits."""
 
+import os
 from itertools import pairwise
 
 import pytest
@@ -102,6 +103,16 @@ def test_with_another_chunk_size(model, kernels, alone, chunk_size):
 @pytest.mark.parametrize("threads", [2, 5])
 def test_with_another_thread_count(model, kernels, alone, threads):
     assert_same(run(make_engine(model, **kernels, threads=threads), make_request()), alone)
+
+
+def test_with_threads_that_fall_behind(model):
+    """There are more threads than cores, so some join a pass late, or miss many of its jobs."""
+    traces = [
+        run(make_engine(model, backend="cpu", threads=threads), *others(), make_request())
+        for threads in (1, min(4 * os.cpu_count(), 64))
+    ]
+    for name, rows in traces[0].logits.items():
+        assert torch.equal(torch.stack(rows), torch.stack(traces[1].logits[name]))
 
 
 def test_after_preemption(model, kernels, alone):

@@ -47,10 +47,10 @@ class CpuBackend:
             embedding_scale=geometry.embedding_scale,
             gelu=geometry.gelu,
         )
-        self._step = self._library.headrace_open(model, num_threads)
+        self._context = self._library.headrace_open(model, num_threads)
         # Not at exit: the engine's thread may still be inside a step then.
-        weakref.finalize(self, self._library.headrace_close, self._step).atexit = False
-        self.block_bytes: int = self._library.headrace_block_bytes(self._step)
+        weakref.finalize(self, self._library.headrace_close, self._context).atexit = False
+        self.block_bytes: int = self._library.headrace_block_bytes(self._context)
 
     def default_cache_bytes(self) -> int:
         return default_host_cache_bytes()
@@ -81,7 +81,7 @@ class CpuBackend:
         )
         for first in range(0, len(weight), _PACK_ROWS):
             rows = pad(weight[first : first + _PACK_ROWS].float(), (0, inputs - weight.shape[1])).contiguous()
-            self._library.headrace_pack(self._step, matrix, rows.data_ptr(), first, len(rows))
+            self._library.headrace_pack(self._context, matrix, rows.data_ptr(), first, len(rows))
         return Packed(matrix, size)
 
     def _interleave(self, weight: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class CpuBackend:
                 len(batch.segments) // 4,
                 len(batch.output_rows),
             )
-            self._library.headrace_forward(self._step, ops, len(ops), arguments)
+            self._library.headrace_forward(self._context, ops, len(ops), arguments)
             return output[: len(batch.output_rows)]
 
         return run
@@ -127,7 +127,7 @@ class CpuBackend:
         assert stride == padded(vocab_size) and count == len(draws)
         token_ids = array("i", bytes(4 * count))
         self._library.headrace_sample(
-            self._step,
+            self._context,
             logits.data_ptr(),
             stride,
             vocab_size,

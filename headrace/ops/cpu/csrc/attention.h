@@ -17,12 +17,13 @@ constexpr int kSpan = 128, kSpanBlocks = kSpan / kBlockSize;
 
 // Cuts the rows into groups that start with the same block, as large as leaves every thread work.
 inline void plan_attention(Step& step) {
-  auto &order = step.attention_order, &groups = step.attention_groups;
-  const auto first_block = [&](int row) { return step.rows[row].blocks[0]; };
+  auto &order = step.own.attention_order, &groups = step.own.attention_groups;
+  const auto first_block = [&](int row) { return step.own.rows[row].blocks[0]; };
   order.resize(step.num_rows());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return first_block(a) < first_block(b); });
-  const long wanted_groups = divide_up(step.pool.size() == 1 ? 1 : 3 * step.pool.size(), step.model.num_kv_heads);
+  const int num_threads = step.team.num_threads();
+  const long wanted_groups = divide_up(num_threads == 1 ? 1 : 3 * num_threads, step.model.num_kv_heads);
   const long most_rows = std::min(round_up(divide_up(step.num_rows(), wanted_groups), 2), 32L);
   groups.assign(1, 0);
   for (int i = 1; i < step.num_rows(); i++) {
@@ -35,17 +36,17 @@ inline void plan_attention(Step& step) {
 template <class Format>
 class Attention {
  public:
-  Attention(Step& step, const Op& op, int group, int kv_head, int thread)
+  Attention(Step& step, const Op& op, int group, int kv_head)
       : step_(step),
         op_(op),
         cache_(step.model, op.cache),
-        order_(step.attention_order.data() + step.attention_groups[group]),
-        num_rows_(step.attention_groups[group + 1] - step.attention_groups[group]),
+        order_(step.own.attention_order.data() + step.own.attention_groups[group]),
+        num_rows_(step.own.attention_groups[group + 1] - step.own.attention_groups[group]),
         kv_head_(kv_head),
         fan_(step.model.num_heads / step.model.num_kv_heads) {
     const long count = num_rows_ * fan_;
-    queries_ = step.scratch[thread].halves.reserve(count * cache_.size);
-    outputs_ = step.scratch[thread].floats.reserve(count * (cache_.size + sizeof(Query) / sizeof(float)));
+    queries_ = step.own.halves.reserve(count * cache_.size);
+    outputs_ = step.own.floats.reserve(count * (cache_.size + sizeof(Query) / sizeof(float)));
     states_ = reinterpret_cast<Query*>(outputs_ + count * cache_.size);
   }
 
@@ -89,7 +90,7 @@ class Attention {
     float old, added;
   };
 
-  const Row& row(int i) const { return step_.rows[order_[i]]; }
+  const Row& row(int i) const { return step_.own.rows[order_[i]]; }
 
   float* head(float* rows, long stride, int q) const {
     return rows + order_[q / fan_] * stride + (kv_head_ * fan_ + q % fan_) * step_.model.head_size;
@@ -243,10 +244,10 @@ class Attention {
 
 template <class Format>
 void attend(Step& step, const Op& op) {
-  const long num_groups = step.attention_groups.size() - 1;
-  step.pool.run(num_groups * step.model.num_kv_heads, [&](long task, int thread) {
-    Attention<Format>(step, op, task % num_groups, task / num_groups, thread).run();
-  });
+  const long num_groups = step.own.attention_groups.size() - 1, num_heads = step.model.num_kv_heads;
+  // A block's heads lie side by side, so what the CPU reads past one task's head is the next task's.
+  step.team.run(num_groups * num_heads,
+                [&](long task) { Attention<Format>(step, op, task / num_heads, task % num_heads).run(); });
 }
 
 }  // namespace headrace

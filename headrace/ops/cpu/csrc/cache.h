@@ -57,8 +57,8 @@ void rotate_and_store(Step& step, const Op& op) {
   const Model& model = step.model;
   const Cache<Format> cache(model, op.cache);
   const int size = model.head_size;
-  step.for_each_row([&](long index, int thread) {
-    const Row& row = step.rows[index];
+  step.for_each_row([&](long index) {
+    const Row& row = step.own.rows[index];
     float* heads = op.input + index * op.input_stride;
     const float* cos = op.rotary + long{row.position} * op.rotary_size;
     for (int head = 0; head < model.num_heads + model.num_kv_heads; head++) {
@@ -67,8 +67,8 @@ void rotate_and_store(Step& step, const Op& op) {
     }
     if (!row.writes) return;
 
-    float* floats = step.scratch[thread].floats.reserve(cache.size);
-    uint16_t* encoded = step.scratch[thread].halves.reserve(cache.size);
+    float* floats = step.own.floats.reserve(cache.size);
+    uint16_t* encoded = step.own.halves.reserve(cache.size);
     const int token = row.position % kBlockSize;
     for (int head = 0; head < model.num_kv_heads; head++) {
       char* keys = cache.keys(row.blocks[row.position / kBlockSize], head);

@@ -8,11 +8,11 @@ namespace headrace {
 namespace {
 
 void list_rows(Step& step, const Batch& batch) {
-  step.rows.clear();
+  step.own.rows.clear();
   for (int i = 0; i < batch.num_segments; i++) {
     const Segment& segment = batch.segments[i];
     for (int position = segment.start; position < segment.start + segment.count; position++) {
-      step.rows.push_back({batch.blocks + segment.table_offset, position, position >= segment.first_unwritten});
+      step.own.rows.push_back({batch.blocks + segment.table_offset, position, position >= segment.first_unwritten});
     }
   }
   plan_attention(step);
@@ -20,14 +20,16 @@ void list_rows(Step& step, const Batch& batch) {
 
 // Moves the output rows of both buffers to the front, and forgets the other rows.
 void keep_outputs(Step& step, const Op& op, const Batch& batch) {
-  for (long to = 0; to < batch.num_outputs; to++) {
-    const long from = batch.output_rows[to];
-    if (from == to) continue;
-    std::copy_n(op.input + from * op.input_stride, op.input_stride, op.input + to * op.input_stride);
-    std::copy_n(op.output + from * op.output_stride, op.output_stride, op.output + to * op.output_stride);
-    step.rows[to] = step.rows[from];
-  }
-  step.rows.resize(batch.num_outputs);
+  step.team.run(1, [&](long) {
+    for (long to = 0; to < batch.num_outputs; to++) {
+      const long from = batch.output_rows[to];
+      if (from == to) continue;
+      std::copy_n(op.input + from * op.input_stride, op.input_stride, op.input + to * op.input_stride);
+      std::copy_n(op.output + from * op.output_stride, op.output_stride, op.output + to * op.output_stride);
+    }
+  });
+  for (long to = 0; to < batch.num_outputs; to++) step.own.rows[to] = step.own.rows[batch.output_rows[to]];
+  step.own.rows.resize(batch.num_outputs);
   plan_attention(step);
 }
 
@@ -74,36 +76,43 @@ int headrace_lanes() { return kLanes; }
 
 int headrace_fastest_format() { return kFastInt16 ? kInt16 : kBfloat16; }
 
-Step* headrace_open(const Model* model, int num_threads) {
-  Step* step = new Step(num_threads);
-  step->model = *model;
-  return step;
-}
+Context* headrace_open(const Model* model, int num_threads) { return new Context(*model, num_threads); }
 
-void headrace_close(Step* step) { delete step; }
+void headrace_close(Context* context) { delete context; }
 
 // Of one block in one layer.
-int headrace_block_bytes(Step* step) {
-  return with_format(step->model.format, [&](auto format) {
-    return Cache<typename decltype(format)::Input>(step->model, nullptr).head_bytes * step->model.num_kv_heads;
+int headrace_block_bytes(Context* context) {
+  const Model& model = context->model;
+  return with_format(model.format, [&](auto format) {
+    return Cache<typename decltype(format)::Input>(model, nullptr).head_bytes * model.num_kv_heads;
   });
 }
 
-void headrace_pack(Step* step, const Matrix* matrix, const float* weights, int first, int count) {
-  with_format(step->model.format, [&](auto format) { pack<decltype(format)>(*step, *matrix, weights, first, count); });
-}
-
-void headrace_forward(Step* step, const Op* ops, int num_ops, const Batch* batch) {
-  list_rows(*step, *batch);
-  with_format(step->model.format, [&](auto format) {
-    for (int i = 0; i < num_ops && !step->rows.empty(); i++) run_op<decltype(format)>(*step, ops[i], *batch);
+void headrace_pack(Context* context, const Matrix* matrix, const float* weights, int first, int count) {
+  context->run([&](Step& step) {
+    with_format(step.model.format, [&](auto format) { pack<decltype(format)>(step, *matrix, weights, first, count); });
   });
 }
 
-void headrace_sample(Step* step, float* logits, int stride, int vocab_size, const Draw* draws, int count,
+void headrace_forward(Context* context, const Op* ops, int num_ops, const Batch* batch) {
+  long rows = 0, stride = 0;
+  for (int i = 0; i < batch->num_segments; i++) rows += batch->segments[i].count;
+  for (int i = 0; i < num_ops; i++) stride = std::max(stride, encoded_stride(ops[i].matrix));
+  const auto forward = [&](Step& step) {
+    list_rows(step, *batch);
+    with_format(step.model.format, [&](auto format) {
+      for (int i = 0; i < num_ops && step.num_rows(); i++) run_op<decltype(format)>(step, ops[i], *batch);
+    });
+  };
+  context->run(forward, rows, stride);
+}
+
+void headrace_sample(Context* context, float* logits, int stride, int vocab_size, const Draw* draws, int count,
                      int32_t* token_ids) {
-  step->pool.run(count, [&](long row, int thread) {
-    token_ids[row] = sample(logits + row * stride, vocab_size, draws[row], step->scratch[thread].floats);
+  context->run([&](Step& step) {
+    step.team.run(count, [&](long row) {
+      token_ids[row] = sample(logits + row * stride, vocab_size, draws[row], step.own.floats);
+    });
   });
 }
 

@@ -19,10 +19,10 @@ inline void rms_norm(const Model& model, const float* x, const float* weights, i
 }
 
 inline void normalize(Step& step, const Op& op) {
-  step.for_each_row([&](long row, int thread) {
+  step.for_each_row([&](long row) {
     const int size = op.input_stride;
     float* out = op.output + row * op.output_stride;
-    float* normed = op.kind == kAddNormalized ? step.scratch[thread].floats.reserve(size) : out;
+    float* normed = op.kind == kAddNormalized ? step.own.floats.reserve(size) : out;
     rms_norm(step.model, op.input + row * size, op.norm, size, normed);
     for (int i = 0; i < size && normed != out; i++) out[i] += normed[i];
   });
@@ -33,6 +33,9 @@ inline Floats activate(Floats x, bool gelu) {
   return x / over_sigmoid(gelu ? x * (1.5957691f + 0.07135481f * x * x) : x);
 }
 
+// One more cache line, or rows of 4 KiB would all fall into one cache set.
+inline long encoded_stride(const Matrix& matrix) { return matrix.inputs + 32; }
+
 template <class Format>
 class Linear {
  public:
@@ -40,20 +43,19 @@ class Linear {
       : step_(step),
         op_(op),
         packed_{op.matrix},
-        // One more cache line, or rows of 4 KiB would all fall into one cache set.
-        stride_(op.matrix.inputs + 32),
-        inputs_(step.encoded.reserve(step.num_rows() * stride_)),
-        scales_(step.encoded_scales.reserve(step.num_rows())) {}
+        stride_(encoded_stride(op.matrix)),
+        inputs_(step.encoded),
+        scales_(step.encoded_scales) {}
 
   void run() {
-    step_.for_each_row([&](long row, int thread) { encode_row(row, thread); });
+    step_.for_each_row([&](long row) { encode_row(row); });
     // A block of rows stays in the L2 cache while the panels pass by.
     const long rows = step_.num_rows(), panels = packed_.num_panels();
     const long most_rows = std::max(kBlockBytes / (2 * stride_), kLeastBlockRows);
     const long block_rows = round_up(divide_up(rows, divide_up(rows, most_rows)), Format::kTileRows);
-    step_.pool.run(divide_up(rows, block_rows) * panels, [&](long task, int thread) {
+    step_.team.run(divide_up(rows, block_rows) * panels, [&](long task) {
       const long first = task / panels * block_rows;
-      multiply_panel(task % panels, first, std::min(block_rows, rows - first), thread);
+      multiply_panel(task % panels, first, std::min(block_rows, rows - first));
     });
   }
 
@@ -70,26 +72,26 @@ class Linear {
     long gap;
   };
 
-  void encode_row(long row, int thread) {
+  void encode_row(long row) {
     const int size = op_.matrix.inputs;
     const float* x = op_.input + row * op_.input_stride;
     if (op_.norm) {
-      float* normed = step_.scratch[thread].floats.reserve(size);
+      float* normed = step_.own.floats.reserve(size);
       rms_norm(step_.model, x, op_.norm, size, normed);
       x = normed;
     }
     scales_[row] = encode<typename Format::Input>(x, size, inputs_ + row * stride_);
   }
 
-  void multiply_panel(long panel, long first, long rows, int thread) const {
+  void multiply_panel(long panel, long first, long rows) const {
     const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
     for (int strip = 0; strip < kPanelStrips; strip += width) {
       const Strips stored{packed_.strip(panel, strip), packed_.num_panels() * packed_.strip_bytes()};
-      multiply_strips(stored, width, first, rows, panel * kPanelOutputs + strip * kLanes, thread);
+      multiply_strips(stored, width, first, rows, panel * kPanelOutputs + strip * kLanes);
     }
   }
 
-  void multiply_strips(Strips stored, int width, long first, long rows, long column, int thread) const {
+  void multiply_strips(Strips stored, int width, long first, long rows, long column) const {
     const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
     const bool compact = op_.matrix.compact;
     const long passes = compact ? 1 + divide_up(std::max(rows - kCompactRows, 0L), Format::kTileRows)
@@ -107,7 +109,7 @@ class Linear {
         });
       }
       if (compact) {  // the first pass leaves the expanded weights for the others
-        char* expanded = reinterpret_cast<char*>(step_.scratch[thread].halves.reserve(width * plain_bytes / 2));
+        char* expanded = reinterpret_cast<char*>(step_.own.halves.reserve(width * plain_bytes / 2));
         const long advance = divide_up(Compact::kUnitBytes, passes);
         plain = {expanded, plain_bytes}, pass = 1, row = std::min<long>(divide_up(rows, passes), kCompactRows);
         with_rows<kCompactRows>(row, [&](auto R) {

@@ -53,8 +53,8 @@ struct Packed {
 // Packs float32 [count, matrix.inputs] as the outputs from `first` on, a multiple of kLanes.
 template <class Format>
 void pack(Step& step, const Matrix& matrix, const float* weights, long first, long count) {
-  step.pool.run(divide_up(count, kLanes), [&](long strip, int thread) {
-    uint16_t* encoded = step.scratch[thread].halves.reserve(matrix.inputs);
+  step.team.run(divide_up(count, kLanes), [&](long strip) {
+    uint16_t* encoded = step.own.halves.reserve(matrix.inputs);
     for (long row = strip * kLanes; row < std::min(count, (strip + 1) * kLanes); row++) {
       Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, encoded);
     }
@@ -65,7 +65,7 @@ void pack(Step& step, const Matrix& matrix, const float* weights, long first, lo
 template <class Format>
 void embed(Step& step, const Op& op, const Batch& batch) {
   const long size = step.model.hidden_size;
-  step.for_each_row([&](long row, int) {
+  step.for_each_row([&](long row) {
     float* out = op.output + row * op.output_stride;
     const long id = batch.token_ids[row];
     std::fill(out + size, out + op.output_stride, 0.0f);

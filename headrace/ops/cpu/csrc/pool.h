@@ -1,7 +1,8 @@
-// The worker threads. Other processes share these cores, so tasks are claimed one at a time, and
-// a job waits only for the workers that joined it.
+// The worker threads. Other processes share these cores, so no thread leads: all go through the same
+// jobs and claim tasks one at a time, and a thread that holds no task holds nobody up.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -11,6 +12,8 @@
 #include <vector>
 
 namespace headrace {
+
+using Clock = std::chrono::steady_clock;
 
 class Pool {
  public:
@@ -26,72 +29,58 @@ class Pool {
 
   int size() const { return static_cast<int>(shares_.size()); }
 
-  // Calls body(task, thread) for each task. A thread starts on its own run of consecutive tasks,
-  // which keeps its reads sequential, and then helps with the others' runs.
+  // Calls body(thread) here, and on each worker that turns up before this thread is through.
   template <class Body>
-  void run(long num_tasks, const Body& body) {
-    if (num_tasks <= 1 || size() == 1) {
-      for (long task = 0; task < num_tasks; task++) body(task, 0);
-      return;
-    }
+  void gather(const Body& body) {
     body_ = &body;
-    call_ = [](const void* body, long task, int thread) { (*static_cast<const Body*>(body))(task, thread); };
-    for (int thread = 0; thread < size(); thread++) {
-      shares_[thread].next.store(num_tasks * thread / size(), std::memory_order_relaxed);
-      shares_[thread].end = num_tasks * (thread + 1) / size();
-    }
-    state_ += kJob + kOpen;
+    call_ = [](const void* body, int thread) { (*static_cast<const Body*>(body))(thread); };
+    for (Share& share : shares_) share.claimed.store(0, std::memory_order_relaxed);
+    num_done_.store(0, std::memory_order_relaxed);
+    state_ += kGathering + kOpen;
     wake();
-    work(0);
+    body(0);
     state_ -= kOpen;
     wait([&] { return state_ % kOpen == 0; });
   }
 
  private:
-  // state_ is job number * kJob + (workers may join ? kOpen : 0) + workers inside.
-  static constexpr uint64_t kOpen = 1 << 16, kJob = 1 << 17;
+  friend class Member;
+
+  // state_ is the gathering's number * kGathering + (workers may join ? kOpen : 0) + workers inside.
+  static constexpr uint64_t kOpen = 1 << 16, kGathering = 1 << 17;
   // Long enough to bridge the Python between two steps, or another process's turn on a partner's
   // core; an idle engine then sleeps. A waiting thread yields, so it keeps nobody from running.
   static constexpr std::chrono::microseconds kSpin{5000};
 
+  // A run of a job's tasks. Tasks are numbered through all jobs, and those below `claimed` are taken.
   struct alignas(64) Share {
-    std::atomic<long> next{0};
-    long end = 0;
+    std::atomic<long> claimed{0};
   };
 
-  void work(int thread) {
-    for (int i = 0; i < size(); i++) {
-      Share& share = shares_[(thread + i) % size()];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        const long task = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < share.end) call_(body_, task, thread);
-      }
-    }
-  }
-
   void serve(int thread) {
-    for (uint64_t last_job = 0;;) {
-      wait([&] { return state_ / kJob != last_job || stopping_; });
+    for (uint64_t last = 0;;) {
+      wait([&] { return state_ / kGathering != last || stopping_; });
       if (stopping_) return;
       uint64_t state = state_;
       while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {
       }
-      last_job = state / kJob;
+      last = state / kGathering;
       if (!(state & kOpen)) continue;
-      work(thread);
-      if (--state_ % kJob == 0) wake();
+      call_(body_, thread);
+      if (--state_ % kGathering == 0) wake();
     }
   }
 
   template <class Ready>
   void wait(Ready ready) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    if (ready()) return;
+    const auto deadline = Clock::now() + kSpin;
     do {
       for (int i = 0; i < 2000; i++) {
         if (ready()) return;
       }
       std::this_thread::yield();
-    } while (std::chrono::steady_clock::now() < deadline);
+    } while (Clock::now() < deadline);
     std::unique_lock lock(mutex_);
     sleepers_++;
     changed_.wait(lock, ready);
@@ -105,15 +94,65 @@ class Pool {
     changed_.notify_all();
   }
 
+  alignas(64) std::atomic<long> num_done_{0};
   alignas(64) std::atomic<uint64_t> state_{0};
   const void* body_ = nullptr;
-  void (*call_)(const void*, long, int) = nullptr;
+  void (*call_)(const void*, int) = nullptr;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable changed_;
+};
+
+// One thread's way through a gathering. Every member must ask for the same jobs in the same order,
+// and touch shared memory only inside a task: it may be many jobs behind the others.
+class Member {
+ public:
+  Member(Pool& pool, int thread) : pool_(pool), thread_(thread) {}
+
+  int num_threads() const { return pool_.size(); }
+
+  // Returns when body(task) has run, on some thread, for each task. A thread starts on its own run of
+  // consecutive tasks, which keeps its reads sequential, and then helps with the others' runs.
+  template <class Body>
+  void run(long num_tasks, const Body& body) {
+    const long first = end_, size = num_threads();
+    end_ += num_tasks;
+    long num_done = 0;
+    for (long i = 0; i < size; i++) {
+      const long share = (thread_ + i) % size, end = first + num_tasks * (share + 1) / size;
+      std::atomic<long>& claimed = pool_.shares_[share].claimed;
+      long seen = claimed.load(std::memory_order_relaxed), task = first + num_tasks * share / size;
+      while ((task = std::max(task, seen)) < end) {
+        if (!claimed.compare_exchange_weak(seen, task + 1, std::memory_order_relaxed)) continue;
+        body(task - first);
+        seen = task + 1, num_done++;
+      }
+    }
+    if (num_done && (pool_.num_done_ += num_done) == end_) pool_.wake();
+    if (num_done && size > 1) give_way();
+    pool_.wait([&] { return pool_.num_done_ >= end_; });
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kLeastTurn{200};
+
+  // Lets a waiting process have this core now, and not in the middle of a task. It then keeps the
+  // core for as long as it was away, so that a busy process gets no more than its half.
+  void give_way() {
+    const auto left = Clock::now();
+    if (left < turn_ends_) return;
+    std::this_thread::yield();
+    const auto back = Clock::now();
+    turn_ends_ = back + std::max<Clock::duration>(back - left, kLeastTurn);
+  }
+
+  Pool& pool_;
+  const int thread_;
+  long end_ = 0;  // of the last job's tasks
+  Clock::time_point turn_ends_ = Clock::now() + kLeastTurn;
 };
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// The state that the kernels share while one forward pass runs.
+// The state that the kernels work on while one call runs.
 #pragma once
 
 #include <new>
@@ -32,33 +32,58 @@ struct Row {
   bool writes;  // false where the cache already holds this token
 };
 
-struct ThreadScratch {
+// What a thread keeps from one call to the next.
+struct alignas(64) Workspace {
   Scratch<float> floats;
   Scratch<uint16_t> halves;
+  std::vector<Row> rows;
+  std::vector<int> attention_order, attention_groups;
 };
 
+// One thread's view of a call. Only the buffers that it points to are shared with the other threads.
 struct Step {
-  explicit Step(int num_threads) : pool(num_threads), scratch(num_threads) {}
+  long num_rows() const { return static_cast<long>(own.rows.size()); }
 
-  long num_rows() const { return static_cast<long>(rows.size()); }
-
-  // Calls body(row, thread) for each row. A few rows are not worth waking another thread for.
+  // Calls body(row) for each row. A few rows are not worth sharing out.
   template <class Body>
   void for_each_row(const Body& body) {
     constexpr long kRowsPerTask = 4;
-    pool.run((num_rows() + kRowsPerTask - 1) / kRowsPerTask, [&](long task, int thread) {
+    team.run((num_rows() + kRowsPerTask - 1) / kRowsPerTask, [&](long task) {
       const long first = task * kRowsPerTask;
-      for (long row = first; row < first + kRowsPerTask && row < num_rows(); row++) body(row, thread);
+      for (long row = first; row < first + kRowsPerTask && row < num_rows(); row++) body(row);
     });
   }
 
-  Pool pool;
-  std::vector<ThreadScratch> scratch;
-  Model model{};
-  std::vector<Row> rows;
-  Scratch<uint16_t> encoded;  // a matrix product's input
-  Scratch<float> encoded_scales;
-  std::vector<int> attention_order, attention_groups;
+  Member team;
+  Workspace& own;
+  const Model& model;
+  uint16_t* const encoded;  // a matrix product's input
+  float* const encoded_scales;
+};
+
+// What Python holds for one model.
+class Context {
+ public:
+  Context(const Model& model, int num_threads) : model(model), workspaces_(num_threads), pool_(num_threads) {}
+
+  // Calls body(step) on the threads, with room for a product's input of `rows` by `stride`.
+  template <class Body>
+  void run(const Body& body, long rows = 0, long stride = 0) {
+    uint16_t* encoded = encoded_.reserve(rows * stride);
+    float* scales = encoded_scales_.reserve(rows);
+    pool_.gather([&](int thread) {
+      Step step{{pool_, thread}, workspaces_[thread], model, encoded, scales};
+      body(step);
+    });
+  }
+
+  const Model model;
+
+ private:
+  Scratch<uint16_t> encoded_;
+  Scratch<float> encoded_scales_;
+  std::vector<Workspace> workspaces_;
+  Pool pool_;
 };
 
 }  // namespace headrace
