@@ -17,19 +17,17 @@ Parsed = Iterator[tuple[int, Json | str]]  # a string says why the row cannot be
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _SEPARATORS = ",;\t|"
 _TEXT_COLUMNS = ("id", "prompt", "system", "stop", "regex", "grammar", "context_key", "cache_salt")
-_JSON_COLUMNS = (
-    "max_tokens",
+_INTEGER_COLUMNS = ("max_tokens", "top_k", "seed")
+_FRACTION_COLUMNS = (
     "temperature",
     "top_p",
-    "top_k",
     "min_p",
-    "seed",
-    "json_schema",
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
-    "ignore_eos",
 )
+_JSON_COLUMNS = (*_INTEGER_COLUMNS, *_FRACTION_COLUMNS, "json_schema", "ignore_eos")
+_COLUMNS = {name.replace("_", ""): name for name in (*_TEXT_COLUMNS, *_JSON_COLUMNS)}
 _COLUMN_NAME = re.compile(r"[\w.-]*( [\w.-]+)?")
 _LONGEST_CELL = 8 << 20
 
@@ -74,8 +72,9 @@ def read_csv(lines: Lines) -> Parsed:
         return
     if not (separator := _separator(header)):
         raise InvalidRequestError(f"The header on line {offset} has no column named `prompt`.")
-    names = _names(header, separator)
-    if twice := [name for name in (*_TEXT_COLUMNS, *_JSON_COLUMNS) if names.count(name) > 1]:
+    titles = _names(header, separator)
+    names = [_COLUMNS.get(re.sub(r"[\s_-]", "", title), title) for title in titles]
+    if twice := [name for name in _COLUMNS.values() if names.count(name) > 1]:
         raise InvalidRequestError(f"The header on line {offset} has `{twice[0]}` twice.")
 
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -92,13 +91,12 @@ def read_csv(lines: Lines) -> Parsed:
                 raise InvalidRequestError(f"A quote on line {number} is not closed properly.") from None
             yield number, f"It is not CSV: {error}."
             continue
-        if delimiter == "\t" and any(
-            "\t" in cell and "\n" in cell for cell in cells
-        ):  # it has swallowed rows
+        has_swallowed_rows = delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells)
+        if has_swallowed_rows:
             raise InvalidRequestError(f"A quote on line {number} is not closed in its own row.")
         if "".join(cells[len(names) :]).strip():
             yield number, f"It has {len(cells)} cells, and the header has {len(names)}."
-        elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != names:
+        elif "".join(cells).strip() and [cell.strip().lower() for cell in cells] != titles:
             yield number, _fields(dict(zip_longest(names, cells, fillvalue="")))
 
 
@@ -112,13 +110,15 @@ def _names(header: str, separator: str) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _fields(cells: dict[str, str]) -> Json:
+def _fields(cells: dict[str, str]) -> Json | str:
     fields: Json = {name: cells[name] for name in _TEXT_COLUMNS if cells.get(name) or name == "prompt"}
     for name in _JSON_COLUMNS:
         if text := cells.get(name, "").strip():
+            if name in _INTEGER_COLUMNS and re.fullmatch(r"\d{1,3}([.,\s]\d{3})+", text):
+                return f"Its `{name}` is {text}. Write a whole number without separators."
             fields[name] = text  # the cluster says what is wrong with it
             with suppress(ValueError, RecursionError):
-                fields[name] = json.loads(text)
+                fields[name] = json.loads(text.replace(",", ".") if name in _FRACTION_COLUMNS else text)
     return fields
 
 

@@ -50,6 +50,19 @@ def test_a_csv_row_has_its_id_its_fields_and_its_first_line(read):
     ]
 
 
+@pytest.mark.parametrize("titles", ["Max Tokens;Top-P", "maxTokens;topP"])
+def test_a_spreadsheets_titles_and_decimal_commas(read, titles):
+    rows = read("a.csv", f"Prompt;{titles}\n1,5;20;0,25\n" * 2)
+    assert [row.fields for row in rows] == [{"prompt": "1,5", "max_tokens": 20, "top_p": 0.25}] * 2
+
+
+@pytest.mark.parametrize("number", ["1.000", "1,000", "1\xa0000"])
+def test_a_thousand_is_not_read_as_one(read, number):
+    marked, plain = read("a.csv", f"prompt;max_tokens\na;{number}\nb;1000\n")
+    assert "`max_tokens`" in marked.fault and "without separators" in marked.fault
+    assert plain.fields["max_tokens"] == 1000
+
+
 @pytest.mark.parametrize(
     ("name", "bad", "cause"),
     [
