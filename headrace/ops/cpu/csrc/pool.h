@@ -1,5 +1,5 @@
 // The worker threads. Other processes share these cores, so no thread leads: all go through the same
-// jobs and claim tasks one at a time, and a thread that holds no task holds nobody up.
+// jobs and claim tasks one at a time, and no job waits for a thread that holds none of its tasks.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +30,7 @@ class Pool {
   int size() const { return static_cast<int>(shares_.size()); }
 
   // Calls body(thread) here, and on each worker that turns up before this thread is through.
+  // It returns when they have all left, since they read the caller's arguments.
   template <class Body>
   void gather(const Body& body) {
     body_ = &body;
@@ -139,8 +140,8 @@ class Member {
  private:
   static constexpr std::chrono::microseconds kLeastTurn{200};
 
-  // Lets a waiting process have this core now, and not in the middle of a task. It then keeps the
-  // core for as long as it was away, so that a busy process gets no more than its half.
+  // Lets a waiting process have this core now, and not in the middle of a task. Within a gathering, it
+  // then goes on for as long as it was away, so that a busy process is offered no more than half.
   void give_way() {
     const auto left = Clock::now();
     if (left < turn_ends_) return;
