@@ -19,6 +19,7 @@ class Subscriber:
         self._listeners: dict[bytes, list[Listener]] = {}
         self._changed: set[bytes] = set()
         self._has_changes = asyncio.Event()
+        self._closed = False
         self._task = asyncio.create_task(self._stay_connected())
 
     @contextmanager
@@ -35,6 +36,7 @@ class Subscriber:
                 self._change(name)
 
     async def close(self) -> None:
+        self._closed = True  # a TaskGroup drops a cancellation that comes together with an error
         self._task.cancel()
         with suppress(asyncio.CancelledError):
             await self._task
@@ -45,7 +47,7 @@ class Subscriber:
 
     async def _stay_connected(self) -> None:
         # Not redis-py's PubSub, whose own list of channels and silent reconnects would race with these.
-        while True:
+        while not self._closed:
             self._changed = set(self._listeners)
             self._has_changes.set()
             connection = self._redis.connection_pool.make_connection()

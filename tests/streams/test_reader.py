@@ -149,3 +149,18 @@ async def test_nobody_waits_for_ever_on_a_dead_redis(tmp_path):
     (error,) = await collect(Reader(store, subscriber, 0.01, 0.05).events("0" * 32, index=3))
     await subscriber.close()
     assert (error["code"], error["index"], error["resumable"]) == ("unavailable", 3, True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("turns", range(10))
+async def test_a_subscriber_closes_just_as_its_connection_fails(keyspace, turns):
+    store, subscribed = Store(keyspace), asyncio.Event()
+    subscriber = Subscriber(store.redis)
+    with subscriber.listen(keyspace.channel("a"), lambda message: subscribed.set()):
+        await subscribed.wait()
+        redis.Redis.from_url(keyspace.url).client_kill_filter(_type="pubsub")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        closed, _ = await asyncio.wait([asyncio.create_task(subscriber.close())], timeout=5)
+    await store.redis.aclose()
+    assert closed
