@@ -39,11 +39,11 @@ def others(count=31):
     ]
 
 
-def assert_same(trace, alone, skip=0):
-    actual, expected = torch.stack(trace.logits["request"]), torch.stack(alone.logits["request"][skip:])
+def assert_same(trace, alone, skip=0, name="request"):
+    actual, expected = torch.stack(trace.logits[name]), torch.stack(alone.logits[name][skip:])
     assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))
-    assert [output[1:] for output in trace.outputs["request"]] == [
-        output[1:] for output in alone.outputs["request"][skip:]
+    assert [output[1:] for output in trace.outputs[name]] == [
+        output[1:] for output in alone.outputs[name][skip:]
     ]
 
 
@@ -107,12 +107,12 @@ def test_with_another_thread_count(model, kernels, alone, threads):
 
 def test_with_threads_that_fall_behind(model):
     """There are more threads than cores, so some join a pass late, or miss many of its jobs."""
-    traces = [
+    single, crowded = [
         run(make_engine(model, backend="cpu", threads=threads), *others(), make_request())
         for threads in (1, min(4 * os.cpu_count(), 64))
     ]
-    for name, rows in traces[0].logits.items():
-        assert torch.equal(torch.stack(rows), torch.stack(traces[1].logits[name]))
+    for name in single.logits:
+        assert_same(crowded, single, name=name)
 
 
 def test_after_preemption(model, kernels, alone):

@@ -6,6 +6,7 @@
 
 #include "interface.h"
 #include "pool.h"
+#include "vector.h"
 
 namespace headrace {
 
@@ -48,7 +49,7 @@ struct Step {
   template <class Body>
   void for_each_row(const Body& body) {
     constexpr long kRowsPerTask = 4;
-    team.run((num_rows() + kRowsPerTask - 1) / kRowsPerTask, [&](long task) {
+    team.run(divide_up(num_rows(), kRowsPerTask), [&](long task) {
       const long first = task * kRowsPerTask;
       for (long row = first; row < first + kRowsPerTask && row < num_rows(); row++) body(row);
     });
