@@ -33,7 +33,10 @@ class Batch:
     longest: int  # no run's context is longer
     # The rows, ascending, whose input is a row of `embeddings` and not their token's embedding.
     embedded_rows: Ints | None = None
-    embeddings: "Tensor | None" = None  # float32
+    embeddings: "Tensor | None" = None  # float32 [those rows, parts * hidden size]
+    # The rows, ascending, whose rotary positions are a row of `places`: time, height and width.
+    placed_rows: Ints | None = None
+    places: Ints | None = None
 
     @property
     def num_rows(self) -> int:

@@ -1,67 +1,98 @@
 """What a back end provides. Weights, caches and activations are its own types, opaque to the decoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
 
 from headrace.ops.batch import Batch, Ints, Masks
+from headrace.ops.parts import Activation, DeltaNet, Expert, Heads, Router, Stateful, Weights
 from headrace.ops.table import SlotTable
 
-Weights = Any
 Cache = Any
-Rows = Any
-
-
-@dataclass(frozen=True, slots=True)
-class Geometry:
-    hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    norm_epsilon: float
-    attention_scale: float
-    embedding_scale: float = 1.0
-    gelu: bool = False  # its tanh approximation, in place of silu
-    # Attention's scores, and the logits, become cap * tanh(x / cap). 0 leaves them as they are.
-    score_cap: float = 0.0
-    logit_cap: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """How one layer's heads treat positions."""
-
-    rotary: Weights
-    window: int = 0  # how many positions a query sees, its own included; 0 for all
-    norms: Weights | None = None  # of each query head, then of each key head, before the rotary
+Rows = Any  # [rows of the batch, some size]
+Choices = Any  # each row's experts, and their weights
 
 
 class Ops(Protocol):
-    """The operations of one forward pass."""
+    """The operations of one forward pass. A row's result does not depend on the other rows.
 
-    def embed(self, table: Weights) -> Rows:
-        """Each row's embedding. An id beyond the table, which a draft model can meet, gets any row."""
+    An argument named `residual` may be overwritten, and is not used again. A `norm` of None does nothing.
+    """
 
-    def project_qkv(self, x: Rows, norm: Weights, matrix: Weights, heads: Heads, cache: Cache) -> Rows:
-        """Norm, projection and rotary. Stores the keys and values, and returns the queries."""
+    def embed(self, table: Weights, scale: float = 1.0) -> Rows:
+        """Each token's row of a matrix. An id beyond it, which a draft model can meet, gets any row."""
+
+    def insert_embeddings(self, residual: Rows, part: int = 0) -> Rows:
+        """Part 0 of the batch's embeddings replaces its rows. A later part, if it has one, is added."""
+
+    def linear(self, x: Rows, norm: Weights | None, matrix: Weights) -> Rows:
+        """matrix(norm(x))"""
+
+    def gated_linear(self, x: Rows, norm: Weights | None, matrix: Weights, activation: Activation) -> Rows:
+        """activation(gate(norm(x)), up(norm(x)))"""
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Weights, norm: Weights | None = None) -> Rows:
+        """residual + norm(total(matrix(x)))"""
+
+    def linear_per_head(self, x: Rows, matrices: Weights, num_passed: int = 0) -> Rows:
+        """Each head keeps its first `num_passed` numbers, and its own matrix multiplies the others."""
+
+    def rotate_and_store(self, x: Rows, heads: Heads, cache: Cache | None) -> Rows:
+        """`x` begins with [queries | keys | values], or with the queries alone if there is no cache.
+
+        Applies the heads' norms and the rotary, stores keys and values, and returns the queries, which only
+        `attend` and `keep_outputs` take. It may overwrite those columns of `x`, and no later ones.
+        """
+
+    def store_latent(self, x: Rows, heads: Heads, cache: Cache) -> None:
+        """The same for latent attention's one key, which is `x`."""
 
     def attend(self, queries: Rows, heads: Heads, cache: Cache) -> Rows:
-        """Causal attention over each row's blocks."""
+        """Causal attention over each row's blocks. The cache may be an earlier layer's, of the same shape."""
 
-    def add_linear(self, residual: Rows, x: Rows, matrix: Weights, norm: Weights | None) -> Rows:
-        """residual + norm(matrix(x)), or residual + matrix(x)"""
+    def recur(self, x: Rows, net: DeltaNet, cache: Cache) -> Rows:
+        """A gated delta net, from [queries | keys | values | z | b | a] to its normed and gated heads."""
 
-    def gated_linear(self, x: Rows, norm: Weights, matrix: Weights) -> Rows:
-        """activation(gate(norm(x))) * up(norm(x))"""
+    def route(self, x: Rows, norm: Weights | None, router: Router) -> Choices:
+        """From norm(x)."""
 
-    def keep_outputs(self, x: Rows, queries: Rows) -> tuple[Rows, Rows]:
-        """Drops all but the batch's output rows, for the rest of the pass."""
+    def mix_experts(
+        self, x: Rows, norm: Weights | None, choices: Choices, experts: Weights, activation: Activation
+    ) -> Rows:
+        """The weighted sum of the chosen experts' results on norm(x), added in the order of the choices."""
 
-    def project_output(self, x: Rows, norm: Weights, matrix: Weights | None) -> Rows:
-        """matrix(norm(x)), or norm(x) alone."""
+    def save(self, x: Rows, cache: Cache) -> None:
+        """In a cache of `SavedRows`."""
+
+    def previous(self, cache: Cache) -> Rows:
+        """What was saved at the position before each row's, in this pass or earlier. Zeros for the first."""
+
+    def normalize(self, x: Rows, norm: Weights) -> Rows: ...
+
+    def add(self, residual: Rows, x: Rows, norm: Weights | None = None) -> Rows:
+        """residual + norm(x)"""
+
+    def scale(self, residual: Rows, factor: float) -> Rows: ...
+
+    def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:
+        """activation(by, residual). `by` is as wide, or has one column."""
+
+    def columns(self, x: Rows, start: int, size: int) -> Rows:
+        """Never used as a `residual`, so it may be a view."""
+
+    def total(self, residual: Rows) -> Rows:
+        """The sum over the ranks, where there are several."""
+
+    def keep_outputs(self, *rows: Rows) -> tuple[Rows, ...]:
+        """Drops all but the batch's output rows. Once in a pass at most, and nothing is stored after it.
+
+        `rows` are all that are used again. None is a result of `columns`, and each is given once.
+        """
+
+    def project_output(self, x: Rows, norm: Weights, matrix: Weights | None, cap: float = 0.0) -> Rows:
+        """The pass's result: matrix(norm(x)) under a soft cap, or norm(x) alone."""
 
 
 # Queues a pass. Its result, [output rows, size] in any float format, is valid until the next is queued.
@@ -123,19 +154,38 @@ class Platform(Protocol):
 class Backend(Platform, Protocol):
     """What the fused decoder needs besides."""
 
-    block_bytes: int  # of one KV block in one layer
+    def load_vector(self, values: torch.Tensor) -> Weights:
+        """Kept in float32."""
 
-    def load_norm(self, weight: torch.Tensor) -> Weights: ...
+    def load_norm(self, weight: torch.Tensor, epsilon: float) -> Weights:
+        """An RMS norm."""
 
-    def load_rotary(self, table: torch.Tensor) -> Weights:
-        """`table` is float32 [position, cos | sin]. It may cover only the front of a head."""
+    def load_rotary(self, table: torch.Tensor, axes: torch.Tensor | None = None) -> Weights:
+        """`table` is float32 [position, cos | sin], and may cover only the front of a head.
+
+        A row's position in it is the token's, plus its slot's `rotary_shift`. A row that the batch places has
+        three instead, and `axes` says which of them each frequency takes; without it, the first.
+        """
 
     def load_matrix(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False
     ) -> Weights:
         """`weight` is [outputs, inputs]. A gated matrix has the gate's rows, then as many up rows."""
 
-    def allocate_cache(self, num_blocks: int) -> Cache: ...
+    def load_per_head(self, weights: torch.Tensor) -> Weights:
+        """[heads, outputs, inputs]"""
+
+    def load_experts(self, count: int, read: Callable[[int], Expert]) -> Weights:
+        """One at a time, so that loading needs little spare memory."""
+
+    def block_bytes(self, part: Stateful) -> int:
+        """Of one block of its cache. A delta net's block is one snapshot."""
+
+    def slot_bytes(self, part: Stateful) -> int:
+        """What its cache takes for each slot besides: a delta net's running state."""
+
+    def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Cache:
+        """Its blocks are named by `table.blocks[table.groups.index(part.retention)]`."""
 
     def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
         """`is_hot` marks the pass that most steps run."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.ops.batch import RUN, Batch
 from headrace.ops.interface import Forward
-from headrace.ops.table import STATE, SlotTable
+from headrace.ops.table import NO_SNAPSHOT, STATE, SlotTable
 
 
 class Chunk(NamedTuple):
@@ -27,7 +27,9 @@ def load(table: SlotTable, chunks: Sequence[Chunk]) -> Batch:
         state["length"], state["repetition_penalty"] = start + len(token_ids), 1
         write(table.states[slot], state.view(np.int32))
         write(table.tokens[slot, start:], np.array(token_ids, np.int32))
-        write(table.blocks[0, slot], np.array(blocks[: table.blocks.shape[2]], np.int32))
+        entries = np.array(blocks[: table.blocks.shape[2]], np.int32)
+        for group, tables in zip(table.groups, table.blocks, strict=True):
+            write(tables[slot], np.full_like(entries, NO_SNAPSHOT) if group.is_recurrent else entries)
         runs[slot] = slot, -len(token_ids), len(token_ids), num_outputs, first_unwritten
     return Batch(runs, max(each.start + len(each.token_ids) for each in chunks))
 

@@ -1,6 +1,7 @@
 """The slot table: what the device knows of each running sequence. The host sends only what changes."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -29,21 +30,48 @@ STATE = np.dtype(
         ("seed", np.uint64),  # after `sampling.mix`
         ("presence_penalty", np.float64),
         ("frequency_penalty", np.float64),
+        ("rotary_shift", np.int32),  # added to a position, it gives the row of the rotary tables
+        ("unused", np.int32),
     ]
 )
+ROTARY_SHIFT = 14  # that field's column in `SlotTable.states`
+
+
+class Retention(NamedTuple):
+    """What a layer keeps of the past. The layers with the same form a group, which has one block table.
+
+    Entry i of a table is the block with the positions from `BLOCK_SIZE * i` on. Under a window, an entry that
+    no row of a step can see may be any block of the group.
+
+    A recurrent layer has a running state for each slot. Its entry i is `NO_SNAPSHOT`, or a block that takes
+    the state after position `BLOCK_SIZE * (i + 1) - 1` whenever a row has that position. A run that starts
+    at `first_unwritten` begins from the snapshot before it, or from nothing at position 0. Any other goes on
+    from its slot's last run, less that run's rejected drafts.
+    """
+
+    window: int = 0  # how many positions a row reads, its own included; 0 for all
+    is_recurrent: bool = False
+
+
+FULL, RECURRENT = Retention(), Retention(is_recurrent=True)
+NO_SNAPSHOT = -1
 
 
 class SlotTable:
     """Every tensor is int32, has a row for each slot, and stays at its address."""
 
     def __init__(
-        self, device: "Device", num_slots: int, max_model_len: int, vocab_size: int, num_groups: int = 1
+        self,
+        device: "Device",
+        num_slots: int,
+        max_model_len: int,
+        vocab_size: int,
+        groups: Sequence[Retention] = (FULL,),
     ) -> None:
-        self.device = device
+        self.device, self.groups = device, list(groups)
         self.states = device.zeros(num_slots, STATE.itemsize // 4)
         self.tokens = device.zeros(num_slots, max_model_len + 1)
         self.drafts = device.zeros(num_slots, MAX_DRAFTS)  # guesses at the tokens from `length` on
-        # A block table for each group of layers that keep the same kind of state.
-        self.blocks = device.zeros(num_groups, num_slots, -(-max_model_len // BLOCK_SIZE))
+        self.blocks = device.zeros(len(groups), num_slots, -(-max_model_len // BLOCK_SIZE))
         self.counts = device.zeros(num_slots, vocab_size)  # valid where a slot has a penalty
         self.biases = device.zeros(num_slots, vocab_size)  # float32's bits; valid where a slot `has_bias`

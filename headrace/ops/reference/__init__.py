@@ -1,0 +1,1 @@
+"""The `reference` back end: the operations in plain torch. The fast back ends are tested against it."""

@@ -1,0 +1,86 @@
+"""Holds weights and caches as plain tensors, on any device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.ops.interface import Forward, Ops
+from headrace.ops.paged import Cache, default_cache_bytes
+from headrace.ops.parts import DeltaNet, Expert, SavedRows, Stateful
+from headrace.ops.reference.delta_net import StateCache, state_bytes
+from headrace.ops.reference.ops import ReferenceOps, RowCache
+from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary
+from headrace.ops.table import SlotTable
+from headrace.ops.torch_device import TorchDevice
+from headrace.protocol.blocks import BLOCK_SIZE
+
+
+class ReferenceBackend:
+    name = "reference"
+    is_triton = False
+
+    def __init__(self, device: str, dtype: str) -> None:
+        self.variant = device
+        self.dtype = dtype
+        self.device = TorchDevice(device)
+        self.total: Callable[[Tensor], Tensor] = lambda x: x  # over the ranks, where there are several
+        self.torch_dtype: torch.dtype = getattr(torch, dtype)
+
+    def default_cache_bytes(self) -> int:
+        return default_cache_bytes(self.device.torch)
+
+    def load_vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device.torch, torch.float32, copy=True).flatten()
+
+    def load_norm(self, weight: Tensor, epsilon: float) -> Norm:
+        return Norm(self._copy(weight), epsilon)
+
+    def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> Rotary:
+        axes = torch.zeros(table.shape[1] // 2) if axes is None else axes
+        return Rotary(table.to(self.device.torch), axes.to(self.device.torch, torch.int32))
+
+    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        return Matrix(self._copy(weight), None if bias is None else self._copy(bias))
+
+    def load_per_head(self, weights: Tensor) -> Tensor:
+        return self._copy(weights)
+
+    def load_experts(self, count: int, read: Callable[[int], Expert]) -> Experts:
+        stacks: list[Any] = []
+        for number in range(count):
+            expert = read(number)
+            stacks = stacks or [None if each is None else self._empty(count, *each.shape) for each in expert]
+            for stack, tensor in zip(stacks, expert, strict=True):
+                if tensor is not None:
+                    stack[number] = tensor
+        return Experts(*stacks)
+
+    def block_bytes(self, part: Stateful) -> int:
+        if isinstance(part, DeltaNet):
+            return state_bytes(part)
+        copies = 1 if isinstance(part, SavedRows) or part.latent_size else 2 * part.num_kv_heads
+        return BLOCK_SIZE * copies * part.size * self.torch_dtype.itemsize
+
+    def slot_bytes(self, part: Stateful) -> int:
+        return state_bytes(part) if isinstance(part, DeltaNet) else 0
+
+    def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Any:
+        group, num_places = table.groups.index(part.retention), num_blocks * BLOCK_SIZE
+        if isinstance(part, DeltaNet):
+            return StateCache(group)
+        if isinstance(part, SavedRows):
+            return RowCache(self._empty(num_places, part.size), group)
+        keys = self._empty(num_places, part.num_kv_heads, part.size)
+        values = keys[..., -part.latent_size :] if part.latent_size else torch.empty_like(keys)
+        return Cache(keys, values, group)
+
+    def compile(self, forward: Callable[[Ops], Tensor], table: SlotTable, is_hot: bool = False) -> Forward:
+        return lambda batch: forward(ReferenceOps(batch, table, self.total)).float()
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device.torch, dtype=self.torch_dtype)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self._empty(*tensor.shape).copy_(tensor)

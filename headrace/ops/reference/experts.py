@@ -1,0 +1,48 @@
+"""The definition of a mixture of experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.ops.parts import Activation, Router
+from headrace.ops.reference.weights import Experts, activate
+
+
+class Choices(NamedTuple):
+    """[rows, top_k], best first. Of equals, the lower expert is the better."""
+
+    experts: Tensor
+    weights: Tensor  # float32
+
+
+def route(x: Tensor, router: Router) -> Choices:
+    logits = functional.linear(x.float(), router.matrix.view(router.num_experts, -1), router.bias)
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    merits = scores if router.choice_bias is None else scores + router.choice_bias
+    if router.top_groups < router.num_groups:
+        groups = merits.unflatten(1, (router.num_groups, -1))
+        best_groups = _best(groups.topk(2).values.sum(2), router.top_groups)
+        is_kept = torch.zeros_like(groups[..., 0], dtype=torch.bool).scatter_(1, best_groups, True)
+        merits = groups.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+    experts = _best(merits, router.top_k)
+    weights = scores.gather(1, experts)
+    if router.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return Choices(experts, weights if router.scales is None else weights * router.scales[experts])
+
+
+def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation) -> Tensor:
+    results = x.new_zeros(*choices.experts.shape, x.shape[1])
+    for number in choices.experts.unique().tolist():
+        gate_up, down, gate_up_bias, down_bias = (None if each is None else each[number] for each in experts)
+        assert gate_up is not None and down is not None
+        rows, ranks = (choices.experts == number).nonzero(as_tuple=True)
+        gate, up = functional.linear(x[rows], gate_up, gate_up_bias).chunk(2, dim=1)
+        results[rows, ranks] = functional.linear(activate(gate, up, activation), down, down_bias)
+    return (results * choices.weights[..., None]).sum(1).to(x.dtype)
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    return merits.sort(dim=1, descending=True, stable=True).indices[:, :count]

@@ -1,0 +1,54 @@
+"""Weights as plain tensors, and the arithmetic that several operations share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.ops.parts import Activation
+
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702  # of `Activation.CLAMPED_SILU`
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+
+class Rotary(NamedTuple):
+    table: Tensor
+    axes: Tensor  # int32, one for each frequency
+
+
+class Experts(NamedTuple):
+    """An `Expert`'s tensors, with a first axis for the experts."""
+
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return norm.weight * functional.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon).to(x.dtype)
+
+
+def activate(gate: Tensor, value: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case Activation.SILU:
+            return functional.silu(gate) * value
+        case Activation.GELU:
+            return functional.gelu(gate, approximate="tanh") * value
+        case Activation.SIGMOID:
+            return gate.sigmoid() * value
+        case Activation.CLAMPED_SILU:
+            gate, value = gate.clamp(max=CLAMP_LIMIT), value.clamp(-CLAMP_LIMIT, CLAMP_LIMIT)
+            return gate * torch.sigmoid(CLAMP_SLOPE * gate) * (value + 1)
