@@ -4,7 +4,6 @@ from functools import cache
 
 from headrace.ops.cpu import native
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Geometry
 from headrace.ops.torch_device import TorchDevice
 
 VARIANTS = list(native.runnable_variants())
@@ -14,4 +13,4 @@ VARIANTS = list(native.runnable_variants())
 def open_device(name):
     if name == "reference":
         return TorchDevice("cpu")
-    return CpuBackend(Geometry(16, 1, 1, 16, 1e-6, 0.25), name, "auto", num_threads=2, max_rows=1).device
+    return CpuBackend(name, "auto", num_threads=2, max_rows=1).device

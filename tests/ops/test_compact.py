@@ -6,7 +6,6 @@ import torch
 from headrace.ops import probe
 from headrace.ops.cpu import native
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Geometry
 from headrace.ops.table import SlotTable
 
 
@@ -16,7 +15,7 @@ def test_weights_come_back(variant):
     weights *= torch.logspace(-6, 3, 70)[:, None]
     weights[1], weights[2, 5], weights[3] = 0, 40.0, -1.0  # an empty row, an outlier, a flat row
     weights = weights.bfloat16()
-    backend = CpuBackend(Geometry(200, 1, 1, 16, 1e-5, 1.0), variant, "int16", 1, 70)
+    backend = CpuBackend(variant, "int16", 1, 70)
     table, slots = backend.load_matrix(weights), SlotTable(backend.device, 1, 70, 1)
     forward = backend.compile(lambda ops: ops.embed(table), slots)
     stored, weights = probe.run(forward, slots, [probe.Chunk(range(70), 0, range(5), 70)]), weights.float()

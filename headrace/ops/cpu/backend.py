@@ -9,10 +9,14 @@ from torch.nn.functional import pad
 from headrace.ops.batch import Batch
 from headrace.ops.cpu import native
 from headrace.ops.cpu.device import CpuDevice, describe_table
-from headrace.ops.cpu.recorder import Packed, Recorder, padded
-from headrace.ops.interface import Forward, Geometry, Ops
+from headrace.ops.cpu.native import padded
+from headrace.ops.cpu.program import Buffers, Recording, Rows
+from headrace.ops.cpu.recorder import Blocks, Packed, Recorder, describe_heads
+from headrace.ops.interface import Forward, Ops
 from headrace.ops.memory import default_host_cache_bytes
+from headrace.ops.parts import Heads, SavedRows, Stateful
 from headrace.ops.table import SlotTable
+from headrace.protocol.blocks import BLOCK_SIZE
 
 _PACK_ROWS = 1024  # widened to float32 at a time, so that loading needs little spare memory
 _HUGE_PAGE_BYTES = 2 << 20
@@ -23,37 +27,32 @@ class CpuBackend:
     name = "cpu"
     is_triton = False
 
-    def __init__(self, geometry: Geometry, variant: str, dtype: str, num_threads: int, max_rows: int) -> None:
+    def __init__(self, variant: str, dtype: str, num_threads: int, max_rows: int) -> None:
         self._library = native.open_library(native.runnable_variants()[variant])
         self.variant = variant
         self.dtype = native.FORMATS[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
-        self._geometry, self._max_rows = geometry, max_rows
-        self._num_caches = 0
-        model = native.Model(
-            format=native.FORMATS.index(self.dtype),
-            hidden_size=geometry.hidden_size,
-            num_heads=geometry.num_heads,
-            num_kv_heads=geometry.num_kv_heads,
-            head_size=geometry.head_size,
-            norm_epsilon=geometry.norm_epsilon,
-            attention_scale=geometry.attention_scale,
-            embedding_scale=geometry.embedding_scale,
-            gelu=geometry.gelu,
-        )
-        self.device = CpuDevice(self._library, model, num_threads)
+        self.device = CpuDevice(self._library, self.dtype, num_threads)
         self._context, self._arena = self.device.context, self.device.arena
-        self.block_bytes: int = self._library.headrace_block_bytes(self._context)
+        self._buffers = Buffers(self._arena, max_rows)
+        self._num_caches = 0
 
     def default_cache_bytes(self) -> int:
         return default_host_cache_bytes()
 
-    def load_norm(self, weight: Tensor) -> Tensor:
-        vector = self._arena.floats(padded(len(weight)))
-        vector[: len(weight)] = weight
+    def load_vector(self, values: Tensor) -> Tensor:
+        vector = self._arena.floats(padded(values.numel()))
+        vector[: values.numel()] = values.flatten()
         return vector
 
-    def load_rotary(self, table: Tensor) -> Tensor:
-        return self._arena.floats(*table.shape).copy_(table)
+    def load_norm(self, weight: Tensor, epsilon: float) -> native.Norm:
+        return native.Norm(self.load_vector(weight).data_ptr(), epsilon)
+
+    def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> native.Rotary:
+        size = table.shape[1]
+        stored_axes = self.device.zeros(size // 2)
+        if axes is not None:
+            stored_axes.copy_(axes)
+        return native.Rotary(self.load_vector(table).data_ptr(), stored_axes.data_ptr(), size)
 
     def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Packed:
         size = len(weight) // 2 if gated else len(weight)
@@ -66,7 +65,7 @@ class CpuBackend:
         matrix = native.Matrix(
             data=self._arena.allocate(outputs * inputs * bits // 8),
             scales=self._arena.allocate(4 * outputs),
-            bias=None if bias is None else self.load_norm(bias).data_ptr(),
+            bias=None if bias is None else self.load_vector(bias).data_ptr(),
             outputs=outputs,
             inputs=inputs,
             compact=compact,
@@ -74,7 +73,7 @@ class CpuBackend:
         for first in range(0, len(weight), _PACK_ROWS):
             rows = pad(weight[first : first + _PACK_ROWS].float(), (0, inputs - weight.shape[1])).contiguous()
             self._library.headrace_pack(self._context, matrix, rows.data_ptr(), first, len(rows))
-        return Packed(matrix, size)
+        return Packed(matrix, size, weight.shape[1])
 
     def _interleave(self, weight: Tensor) -> Tensor:
         """Alternates a vector of gate rows with a vector of up rows, so one tile has both."""
@@ -83,21 +82,31 @@ class CpuBackend:
         vectors: Tensor = halves.unflatten(1, (-1, self._library.headrace_lanes()))
         return vectors.transpose(0, 1).flatten(0, 2)
 
-    def allocate_cache(self, num_blocks: int) -> int:
+    def block_bytes(self, part: Stateful) -> int:
+        if isinstance(part, SavedRows):
+            return 4 * BLOCK_SIZE * part.size
+        assert isinstance(part, Heads)
+        return int(self._library.headrace_block_bytes(self._context, describe_heads(part)))
+
+    def slot_bytes(self, part: Stateful) -> int:
+        return 0
+
+    def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Blocks:
         # Were the layers aligned alike, one step would wait for a fresh huge page in each of them.
         self._num_caches += 1
         phase = self._num_caches * _STAGGER_BYTES % _HUGE_PAGE_BYTES
-        start = self._arena.allocate(num_blocks * self.block_bytes + _HUGE_PAGE_BYTES)
-        return start + (phase - start) % _HUGE_PAGE_BYTES
+        start = self._arena.allocate(num_blocks * self.block_bytes(part) + _HUGE_PAGE_BYTES)
+        start += (phase - start) % _HUGE_PAGE_BYTES
+        return Blocks(native.Cache(start, table.groups.index(part.retention)), part)
 
-    def compile(self, forward: Callable[[Ops], Tensor], table: SlotTable, is_hot: bool = False) -> Forward:
-        recorder = Recorder(self._geometry, self._arena, self._max_rows)
-        output = forward(recorder)
-        ops, described = (native.Op * len(recorder.ops))(*recorder.ops), describe_table(table)
+    def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
+        recording = Recording()
+        program, output = recording.link(forward(Recorder(recording)), self._buffers)
+        described = describe_table(table)
 
         def run(batch: Batch) -> Tensor:
-            assert batch.num_rows <= self._max_rows
-            self.device.forward(ops, described, batch)
+            assert batch.num_rows <= len(output)
+            self.device.forward(program, described, batch)
             return output[: batch.num_outputs]
 
         return run

@@ -22,8 +22,9 @@ from headrace.ops.table import SlotTable
 class CpuDevice:
     is_queued = True
 
-    def __init__(self, library: ctypes.CDLL, model: native.Model, num_threads: int) -> None:
-        self.arena, self.context = Arena(), library.headrace_open(model, num_threads)
+    def __init__(self, library: ctypes.CDLL, dtype: str, num_threads: int) -> None:
+        self.arena = Arena()
+        self.context = library.headrace_open(native.FORMATS.index(dtype), num_threads)
         self._library = library
         self._queued: deque[tuple[int, Any]] = deque()  # each call's number, and what it points to
         # At exit the engine's thread may still be inside a call, so the workers are only stopped.
@@ -43,8 +44,8 @@ class CpuDevice:
         arguments = target.data_ptr(), indices.ctypes.data, values.ctypes.data, len(values)
         self._submit(self._library.headrace_scatter, arguments, (indices, values))
 
-    def forward(self, ops: "ctypes.Array[native.Op]", table: native.Table, batch: Batch) -> None:
-        self._submit(self._library.headrace_forward, (ops, len(ops), table, _describe_batch(batch)), batch)
+    def forward(self, program: native.Program, table: native.Table, batch: Batch) -> None:
+        self._submit(self._library.headrace_forward, (program, table, _describe_batch(batch)), batch)
 
     def sample(
         self,
@@ -105,7 +106,7 @@ class CpuDevice:
 
 def describe_table(table: SlotTable) -> native.Table:
     tensors = table.states, table.tokens, table.drafts, table.blocks, table.counts, table.biases
-    strides = table.tokens.stride(0), table.blocks.stride(1), table.counts.stride(0)
+    strides = table.tokens.stride(0), *table.blocks.stride()[:2], table.counts.stride(0)
     return native.Table(*map(Tensor.data_ptr, tensors), *strides)
 
 
@@ -117,7 +118,11 @@ def _describe_batch(batch: Batch) -> native.Batch:
             batch.embedded_rows.ctypes.data,
             batch.embeddings.data_ptr(),
         )
-        described.num_embedded = len(batch.embedded_rows)
+        described.num_embedded, described.embedding_size = batch.embeddings.shape
+    if batch.places is not None and batch.placed_rows is not None:
+        assert batch.places.dtype == batch.placed_rows.dtype == np.int32 and batch.places.flags.c_contiguous
+        described.placed_rows, described.places = batch.placed_rows.ctypes.data, batch.places.ctypes.data
+        described.num_placed = len(batch.placed_rows)
     return described
 
 

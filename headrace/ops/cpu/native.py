@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_long, c_void_p
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import cache
 from importlib.util import find_spec
 
@@ -13,57 +13,78 @@ PADDING = 64
 
 
 class OpKind(IntEnum):
-    EMBED = 0
-    LINEAR = 1
-    ADD_LINEAR = 2
-    GATED_LINEAR = 3
-    ROTATE = 4
-    ATTEND = 5
-    KEEP_OUTPUTS = 6
-    NORMALIZE = 7
-    ADD_NORMALIZED = 8
+    INSERT = 0
+    NORMALIZE = auto()
+    SCALE = auto()
+    GATE = auto()
+    EMBED = auto()
+    LINEAR = auto()
+    ROTATE = auto()
+    STORE_LATENT = auto()
+    ATTEND = auto()
+    SAVE = auto()
+    PREVIOUS = auto()
+    MOVE_OUTPUTS = auto()
+    KEEP_OUTPUTS = auto()
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def padded(size: int) -> int:
+    return -(-size // PADDING) * PADDING
+
+
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "data scales bias") + _fields(c_int32, "outputs inputs compact")
+    _fields_ = fields(c_void_p, "data scales bias") + fields(c_int32, "outputs inputs compact")
+
+
+class Rows(Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int32, "stride size")
+
+
+class Norm(Structure):
+    _fields_ = fields(c_void_p, "weights") + fields(c_float, "epsilon")
+
+
+class Rotary(Structure):
+    _fields_ = fields(c_void_p, "table axes") + fields(c_int32, "size")
+
+
+class Heads(Structure):
+    _fields_ = fields(c_int32, "num_heads num_kv_heads size latent_size")
+
+
+class Cache(Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int32, "group")
 
 
 class Op(Structure):
-    _fields_ = (
-        _fields(c_int32, "kind input_stride output_stride")
-        + _fields(c_void_p, "input output norm")
-        + _fields(Matrix, "matrix")
-        + _fields(c_void_p, "cache rotary")
-        + _fields(c_int32, "rotary_size window")
-        + _fields(c_float, "cap")
-    )
+    _fields_ = fields(c_int32, "kind") + fields(c_void_p, "arguments")
 
 
-class Model(Structure):
-    _fields_ = _fields(c_int32, "format hidden_size num_heads num_kv_heads head_size gelu") + _fields(
-        c_float, "norm_epsilon attention_scale embedding_scale"
-    )
+class Program(Structure):
+    _fields_ = fields(POINTER(Op), "ops") + fields(c_int32, "num_ops most_inputs")
 
 
 class Table(Structure):
-    _fields_ = _fields(c_void_p, "states tokens drafts blocks counts biases") + _fields(
-        c_int64, "tokens_stride blocks_stride vocab_stride"
+    _fields_ = fields(c_void_p, "states tokens drafts blocks counts biases") + fields(
+        c_int64, "tokens_stride group_stride blocks_stride vocab_stride"
     )
 
 
 class Batch(Structure):
-    _fields_ = _fields(c_void_p, "runs embedded_rows embeddings") + _fields(c_int32, "num_runs num_embedded")
+    _fields_ = fields(c_void_p, "runs embedded_rows placed_rows places embeddings") + fields(
+        c_int32, "num_runs num_embedded num_placed embedding_size"
+    )
 
 
 class Sampling(Structure):
     _fields_ = (
-        _fields(c_void_p, "logits results mask_of_row masks")
-        + _fields(c_int64, "logits_stride masks_stride")
-        + _fields(c_int32, "vocab_size num_top drafting")
+        fields(c_void_p, "logits results mask_of_row masks")
+        + fields(c_int64, "logits_stride masks_stride")
+        + fields(c_int32, "vocab_size num_top drafting")
     )
 
 
@@ -71,12 +92,12 @@ class Sampling(Structure):
 _SIGNATURES = {
     "stop": (None, ()),
     "close": (None, ()),
-    "block_bytes": (c_int32, ()),
+    "block_bytes": (c_int32, (POINTER(Heads),)),
     "finish": (None, (c_long,)),
     "pack": (None, (POINTER(Matrix), c_void_p, c_int32, c_int32)),
     "copy": (c_long, (c_void_p, c_void_p, c_long, c_long, c_long)),
     "scatter": (c_long, (c_void_p, c_void_p, c_void_p, c_long)),
-    "forward": (c_long, (POINTER(Op), c_int32, POINTER(Table), POINTER(Batch))),
+    "forward": (c_long, (POINTER(Program), POINTER(Table), POINTER(Batch))),
     "sample": (c_long, (POINTER(Sampling), POINTER(Table), POINTER(Batch))),
 }
 
@@ -86,7 +107,7 @@ def open_library(path: str) -> ctypes.CDLL:
     """Calls into it release the GIL."""
     library = ctypes.CDLL(path)
     library.headrace_open.restype = c_void_p
-    library.headrace_open.argtypes = (POINTER(Model), c_int32)
+    library.headrace_open.argtypes = (c_int32, c_int32)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, f"headrace_{name}")
         function.restype, function.argtypes = result, (c_void_p, *arguments)

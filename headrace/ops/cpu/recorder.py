@@ -2,91 +2,152 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from headrace.ops.cpu import native
-from headrace.ops.cpu.arena import Arena
-from headrace.ops.cpu.native import OpKind
-from headrace.ops.interface import Geometry, Heads
-
-
-def padded(size: int) -> int:
-    return -(-size // native.PADDING) * native.PADDING
+from headrace.ops.cpu import arguments, native
+from headrace.ops.cpu.arguments import Epilogue
+from headrace.ops.cpu.native import Norm, OpKind
+from headrace.ops.cpu.program import Recording, Rows, new_rows
+from headrace.ops.parts import Activation, Heads, SavedRows, Stateful
 
 
 @dataclass(frozen=True, slots=True)
 class Packed:
     matrix: native.Matrix
-    size: int  # of its result, without padding
+    # Without padding.
+    size: int  # of its result
+    input_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """One part's cache."""
+
+    cache: native.Cache
+    part: Stateful
+
+
+def describe_heads(heads: Heads) -> native.Heads:
+    return native.Heads(heads.num_heads, heads.num_kv_heads, heads.size, heads.latent_size)
 
 
 class Recorder:
-    """Implements `Ops`. Its rows are float32 [max rows, size] views of zero-padded buffers."""
+    """Implements `Ops`."""
 
-    def __init__(self, geometry: Geometry, arena: Arena, max_rows: int) -> None:
-        self.ops: list[native.Op] = []
-        self._geometry, self._arena, self._max_rows = geometry, arena, max_rows
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._record = recording, recording.add
 
-    def embed(self, table: Packed) -> Tensor:
-        x = self._buffer("residual", self._geometry.hidden_size)
-        return self._record(OpKind.EMBED, x, x, matrix=table)
+    def embed(self, table: Packed, scale: float = 1.0) -> Rows:
+        output = new_rows(table.input_size)
+        self._record(OpKind.EMBED, arguments.EmbedOp, output=output, matrix=table.matrix, scale=scale)
+        return output
 
-    def project_qkv(self, x: Tensor, norm: Tensor, matrix: Packed, heads: Heads, cache: int) -> Tensor:
-        out = self._record(OpKind.LINEAR, x, self._buffer("heads", matrix.size), norm, matrix)
-        rotary = {"rotary": heads.rotary.data_ptr(), "rotary_size": heads.rotary.shape[1]}
-        return self._record(OpKind.ROTATE, out, out, heads.norms, cache=cache, **rotary)
+    def insert_embeddings(self, residual: Rows, part: int = 0) -> Rows:
+        self._record(OpKind.INSERT, arguments.InsertOp, output=residual, part=part)
+        return residual
 
-    def attend(self, queries: Tensor, heads: Heads, cache: int) -> Tensor:
-        out = self._buffer("attended", self._geometry.num_heads * self._geometry.head_size)
-        return self._record(
-            OpKind.ATTEND, queries, out, cache=cache, window=heads.window, cap=self._geometry.score_cap
-        )
+    def linear(self, x: Rows, norm: Norm | None, matrix: Packed) -> Rows:
+        return self._multiply(x, norm, matrix, new_rows(matrix.size), Epilogue())
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Packed, norm: Tensor | None) -> Tensor:
+    def gated_linear(self, x: Rows, norm: Norm | None, matrix: Packed, activation: Activation) -> Rows:
+        epilogue = Epilogue(gated=True, activation=activation)
+        return self._multiply(x, norm, matrix, new_rows(matrix.size), epilogue)
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Packed, norm: Norm | None = None) -> Rows:
         if norm is None:
-            return self._record(OpKind.ADD_LINEAR, x, residual, matrix=matrix)
-        branch = self._record(OpKind.LINEAR, x, self._buffer("branch", matrix.size), matrix=matrix)
-        return self._record(OpKind.ADD_NORMALIZED, branch, residual, norm)
+            return self._multiply(x, None, matrix, residual, Epilogue(adds=True))
+        return self.add(residual, self.linear(x, None, matrix), norm)
 
-    def gated_linear(self, x: Tensor, norm: Tensor, matrix: Packed) -> Tensor:
-        return self._record(OpKind.GATED_LINEAR, x, self._buffer("gated", matrix.size), norm, matrix)
+    def rotate_and_store(self, x: Rows, heads: Heads, cache: Blocks | None) -> Rows:
+        self._rotate(OpKind.ROTATE, x, heads, cache)
+        return self.columns(x, 0, heads.num_heads * heads.size)
 
-    def keep_outputs(self, x: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        return x, self._record(OpKind.KEEP_OUTPUTS, x, queries)
+    def store_latent(self, x: Rows, heads: Heads, cache: Blocks) -> None:
+        self._rotate(OpKind.STORE_LATENT, x, heads, cache)
 
-    def project_output(self, x: Tensor, norm: Tensor, matrix: Packed | None) -> Tensor:
-        if matrix is None:
-            return self._record(OpKind.NORMALIZE, x, self._buffer("output", x.shape[1]), norm)
-        # A little wider, or the rows of a vocabulary such as 49,152 would all fall into one cache set.
-        out = self._buffer("output", matrix.size + native.PADDING)[:, : matrix.size]
-        return self._record(OpKind.LINEAR, x, out, norm, matrix, cap=self._geometry.logit_cap)
-
-    def _buffer(self, role: str, size: int) -> Tensor:
-        """All layers share one buffer per role."""
-        if (role, size) not in self._buffers:
-            self._buffers[role, size] = self._arena.floats(self._max_rows, padded(size))[:, :size]
-        return self._buffers[role, size]
-
-    def _record(
-        self,
-        kind: OpKind,
-        source: Tensor,
-        target: Tensor,
-        norm: Tensor | None = None,
-        matrix: Packed | None = None,
-        **fields: float,
-    ) -> Tensor:
-        self.ops.append(
-            native.Op(
-                kind=kind,
-                input_stride=source.stride(0),
-                output_stride=target.stride(0),
-                input=source.data_ptr(),
-                output=target.data_ptr(),
-                norm=None if norm is None else norm.data_ptr(),
-                matrix=native.Matrix() if matrix is None else matrix.matrix,
-                **fields,
-            )
+    def attend(self, queries: Rows, heads: Heads, cache: Blocks) -> Rows:
+        output = new_rows(heads.num_heads * heads.value_size)
+        self._record(
+            OpKind.ATTEND,
+            arguments.AttendOp,
+            queries=queries,
+            output=output,
+            heads=describe_heads(heads),
+            cache=cache.cache,
+            sinks=heads.sinks,
+            window=heads.window,
+            scale=heads.scale,
+            cap=heads.cap,
         )
-        return target
+        return output
+
+    def save(self, x: Rows, cache: Blocks) -> None:
+        self._record(OpKind.SAVE, arguments.SavedRowsOp, rows=x, cache=cache.cache)
+
+    def previous(self, cache: Blocks) -> Rows:
+        assert isinstance(cache.part, SavedRows)
+        output = new_rows(cache.part.size)
+        self._record(OpKind.PREVIOUS, arguments.SavedRowsOp, rows=output, cache=cache.cache)
+        return output
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        output = new_rows(x.size)
+        self._record(OpKind.NORMALIZE, arguments.NormalizeOp, input=x, output=output, norm=norm)
+        return output
+
+    def add(self, residual: Rows, x: Rows, norm: Norm | None = None) -> Rows:
+        assert x.size == residual.size
+        self._record(OpKind.NORMALIZE, arguments.NormalizeOp, input=x, output=residual, norm=norm, adds=True)
+        return residual
+
+    def scale(self, residual: Rows, factor: float) -> Rows:
+        self._record(OpKind.SCALE, arguments.ScaleOp, output=residual, factor=factor)
+        return residual
+
+    def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:
+        assert by.size in (1, residual.size)
+        self._record(OpKind.GATE, arguments.GateOp, by=by, output=residual, activation=activation)
+        return residual
+
+    def columns(self, x: Rows, start: int, size: int) -> Rows:
+        assert start + size <= x.size
+        return Rows(x.value, x.start + start, size)
+
+    def total(self, residual: Rows) -> Rows:
+        return residual
+
+    def keep_outputs(self, *rows: Rows) -> tuple[Rows, ...]:
+        # Queries lie in the rows that they were rotated in, which may be kept too.
+        for value in dict.fromkeys(each.value for each in rows):
+            self._record(OpKind.MOVE_OUTPUTS, arguments.MoveOutputsOp, rows=Rows(value, 0, value.size))
+        self._record(OpKind.KEEP_OUTPUTS, arguments.KeepOutputsOp)
+        return rows
+
+    def project_output(self, x: Rows, norm: Norm, matrix: Packed | None, cap: float = 0.0) -> Rows:
+        if matrix is None:
+            return self.normalize(x, norm)
+        return self._multiply(x, norm, matrix, new_rows(matrix.size), Epilogue(cap=cap))
+
+    def _multiply(self, x: Rows, norm: Norm | None, matrix: Packed, output: Rows, epilogue: Epilogue) -> Rows:
+        assert (x.size, output.size) == (matrix.input_size, matrix.size)
+        self._record(
+            OpKind.LINEAR,
+            arguments.LinearOp,
+            input=x,
+            output=output,
+            norm=norm,
+            matrix=matrix.matrix,
+            epilogue=epilogue,
+        )
+        return output
+
+    def _rotate(self, kind: OpKind, x: Rows, heads: Heads, cache: Blocks | None) -> None:
+        self._record(
+            kind,
+            arguments.RotateOp,
+            rows=x,
+            heads=describe_heads(heads),
+            cache=None if cache is None else cache.cache,
+            rotary=heads.rotary,
+            query_norm=heads.query_norm,
+            key_norm=heads.key_norm,
+            value_norm=heads.value_norm,
+        )

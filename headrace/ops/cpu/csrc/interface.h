@@ -6,7 +6,7 @@
 namespace headrace {
 
 constexpr int kBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in protocol/blocks.py
-constexpr int kPadding = 64;    // rows of activations are zero-padded to a multiple of this
+constexpr int kPadding = 64;    // matrices, vectors and the room for a row are multiples of this
 
 struct Matrix {
   char* data;
@@ -16,30 +16,62 @@ struct Matrix {
   int32_t compact;          // whether Int16 weights are stored as compact.h says
 };
 
+// Activations, in float32. What lies past a row's `size` numbers may be read, and may be anything.
+// A result's rows have room for `size` rounded up to kPadding.
+struct Rows {
+  float* data;
+  int32_t stride, size;
+
+  float* operator[](long row) const { return data + row * stride; }
+};
+
+// An RMS norm, or none.
+struct Norm {
+  const float* weights;  // zero-padded, as every vector is
+  float epsilon;
+
+  explicit operator bool() const { return weights; }
+};
+
+enum Activation : int32_t { kSilu, kGelu, kSigmoid, kClampedSilu };  // ops/parts.py
+
+// One layer's blocks, and the block table that names them.
+struct Cache {
+  char* data;
+  int32_t group;
+};
+
 enum OpKind : int32_t {
-  kEmbed, kLinear, kAddLinear, kGatedLinear, kRotate, kAttend, kKeepOutputs, kNormalize, kAddNormalized
+  kInsert,
+  kNormalize,
+  kScale,
+  kGate,
+  kEmbed,
+  kLinear,
+  kRotate,
+  kStoreLatent,
+  kAttend,
+  kSave,
+  kPrevious,
+  kMoveOutputs,
+  kKeepOutputs,
 };
 
-// One operation of a recorded forward pass. Activations are float32 [rows, stride].
+// One operation of a recorded pass. The struct of its arguments is in its kernel's header.
 struct Op {
-  int32_t kind;
-  int32_t input_stride, output_stride;
-  float* input;
-  float* output;
-  const float* norm;  // RMS norm weights applied to the input, or null; for kRotate [query | key][head_size]
-  Matrix matrix;
-  char* cache;          // this layer's KV blocks
-  const float* rotary;  // [position][cos, sin][rotary_size / 2]
-  int32_t rotary_size;
-  int32_t window;  // how many positions a query sees, its own included; 0 for all
-  float cap;       // results, or attention's scores, become cap * tanh(x / cap); 0 for none
+  OpKind kind;
+  const void* arguments;
+
+  template <class Arguments>
+  const Arguments& as() const {
+    return *static_cast<const Arguments*>(arguments);
+  }
 };
 
-struct Model {
-  int32_t format;
-  int32_t hidden_size, num_heads, num_kv_heads, head_size;
-  int32_t gelu;  // in place of silu
-  float norm_epsilon, attention_scale, embedding_scale;
+struct Program {
+  const Op* ops;
+  int32_t num_ops;
+  int32_t most_inputs;  // of any matrix that reads Step::encoded
 };
 
 // ops/table.py describes the next two.
@@ -49,6 +81,7 @@ struct State {
   int32_t has_bias, wants_logprobs;
   uint64_t seed;
   double presence_penalty, frequency_penalty;
+  int32_t rotary_shift, unused;
 
   bool has_penalty() const { return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0; }
 };
@@ -59,7 +92,9 @@ struct Table {
   State* states;
   int32_t *tokens, *drafts, *blocks, *counts;
   float* biases;
-  int64_t tokens_stride, blocks_stride, vocab_stride;
+  int64_t tokens_stride, group_stride, blocks_stride, vocab_stride;
+
+  const int32_t* blocks_of(int group, int slot) const { return blocks + group * group_stride + slot * blocks_stride; }
 
   int32_t token_at(int slot, int position) const {
     const int ahead = position - states[slot].length;
@@ -76,9 +111,9 @@ struct Run {
 
 struct Batch {
   const Run* runs;
-  const int32_t* embedded_rows;
+  const int32_t *embedded_rows, *placed_rows, *places;
   const float* embeddings;
-  int32_t num_runs, num_embedded;
+  int32_t num_runs, num_embedded, num_placed, embedding_size;
 };
 
 // The arguments of Device.sample in ops/interface.py.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "compact.h"
-#include "step.h"
+#include "pass.h"
 
 namespace headrace {
 
@@ -61,21 +61,20 @@ void pack(Step& step, const Matrix& matrix, const float* weights, long first, lo
   });
 }
 
+struct EmbedOp {
+  Rows output;
+  Matrix matrix;
+  float scale;
+};
+
 // Reads embeddings out of a packed matrix, so that tied weights are in memory once.
 template <class Format>
-void embed(Step& step, const Op& op, const Batch& batch) {
-  const long size = step.model.hidden_size;
-  step.for_each_row([&](long row) {
-    float* out = op.output + row * op.output_stride;
-    std::fill(out + size, out + op.output_stride, 0.0f);
-    const int32_t *first = batch.embedded_rows, *last = first + batch.num_embedded;
-    if (const int32_t* given = std::lower_bound(first, last, row); given != last && *given == row) {
-      std::copy_n(batch.embeddings + (given - first) * size, size, out);
-      return;
-    }
-    const long id = std::min(step.own.rows[row].token_id, op.matrix.outputs - 1);
-    Packed<Format>{op.matrix}.read(id, size, out);
-    for (long i = 0; i < size; i++) out[i] *= step.model.embedding_scale;
+void embed(Pass& pass, const EmbedOp& op) {
+  pass.for_each_row([&](long row) {
+    float* out = op.output[row];
+    const long id = std::min(pass.row(row).token_id, op.matrix.outputs - 1);
+    Packed<Format>{op.matrix}.read(id, op.output.size, out);
+    for (long i = 0; i < op.output.size; i++) out[i] *= op.scale;
   });
 }
 

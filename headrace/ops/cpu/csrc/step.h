@@ -30,44 +30,42 @@ class Scratch {
 };
 
 struct Row {
-  const int32_t* blocks;  // its sequence's block table
-  int32_t position, token_id;
-  bool writes;  // false where the cache already holds this token
+  int32_t slot, position, token_id;
+  bool writes;             // false where the cache already holds this token
+  const float* embedding;  // its row of the batch's embeddings, or null
+  const int32_t* place;    // its three rotary positions, or null
 };
 
-// What a thread keeps from one call to the next.
+// How attention cuts the rows into tasks. Layers that are alike share one.
+struct AttentionPlan {
+  int cache_group, num_heads, num_kv_heads;  // of those layers
+  int heads_per_task;
+  std::vector<int> order;   // of the rows
+  std::vector<int> starts;  // of each task's rows in `order`, then the end
+};
+
+// What a thread keeps from one call to the next. A task may use `floats` and `halves` as it likes.
 struct alignas(64) Workspace {
   Scratch<float> floats;
   Scratch<uint16_t> halves;
   std::vector<Row> rows;
-  std::vector<int> attention_order, attention_groups, output_ends;
+  std::vector<AttentionPlan> attention_plans;
+  std::vector<int> output_ends;
 };
 
 // One thread's view of a call. Only the buffers that it points to are shared with the other threads.
 struct Step {
-  long num_rows() const { return static_cast<long>(own.rows.size()); }
-
-  // Calls body(row) for each row. A few rows are not worth sharing out.
-  template <class Body>
-  void for_each_row(const Body& body) {
-    constexpr long kRowsPerTask = 4;
-    team.run(divide_up(num_rows(), kRowsPerTask), [&](long task) {
-      const long first = task * kRowsPerTask;
-      for (long row = first; row < first + kRowsPerTask && row < num_rows(); row++) body(row);
-    });
-  }
-
   Member team;
   Workspace& own;
-  const Model& model;
+  const int32_t format;
   uint16_t* const encoded;  // a matrix product's input
   float* const encoded_scales;
 };
 
-// What Python holds for one model.
+// What Python holds for one back end.
 class Context {
  public:
-  Context(const Model& model, int num_threads) : model(model), workspaces_(num_threads), pool_(num_threads) {}
+  Context(int32_t format, int num_threads) : format(format), workspaces_(num_threads), pool_(num_threads) {}
 
   // Queues body(step) for the threads, with room for a product's input of `rows` by `stride`.
   // Returns the call's number. `body` must hold its arguments by value.
@@ -76,7 +74,7 @@ class Context {
     return pool_.submit([this, body, rows, stride](int thread) {
       Member team(pool_, thread);
       team.run(rows > 0, [&](long) { encoded_.reserve(rows * stride), encoded_scales_.reserve(rows); });
-      Step step{team, workspaces_[thread], model, encoded_.data(), encoded_scales_.data()};
+      Step step{team, workspaces_[thread], format, encoded_.data(), encoded_scales_.data()};
       body(step);
     });
   }
@@ -89,7 +87,7 @@ class Context {
 
   Pool& pool() { return pool_; }
 
-  const Model model;
+  const int32_t format;
 
  private:
   Scratch<uint16_t> encoded_;

@@ -1,0 +1,71 @@
+"""The operations' arguments. Each mirrors the struct of its name in its kernel's header, field by field."""
+
+from ctypes import Structure, c_float, c_int32, c_void_p
+
+from headrace.ops.cpu.native import Cache, Heads, Matrix, Norm, Rotary, Rows, fields
+
+
+class InsertOp(Structure):
+    _fields_ = fields(Rows, "output") + fields(c_int32, "part")
+
+
+class NormalizeOp(Structure):
+    _fields_ = fields(Rows, "input output") + fields(Norm, "norm") + fields(c_int32, "adds")
+
+
+class ScaleOp(Structure):
+    _fields_ = fields(Rows, "output") + fields(c_float, "factor")
+
+
+class GateOp(Structure):
+    _fields_ = fields(Rows, "by output") + fields(c_int32, "activation")
+
+
+class EmbedOp(Structure):
+    _fields_ = fields(Rows, "output") + fields(Matrix, "matrix") + fields(c_float, "scale")
+
+
+class Epilogue(Structure):
+    _fields_ = fields(c_int32, "adds gated activation") + fields(c_float, "cap")
+
+
+class LinearOp(Structure):
+    _fields_ = (
+        fields(Rows, "input output")
+        + fields(Norm, "norm")
+        + fields(Matrix, "matrix")
+        + fields(Epilogue, "epilogue")
+    )
+
+
+class RotateOp(Structure):
+    _fields_ = (
+        fields(Rows, "rows")
+        + fields(Heads, "heads")
+        + fields(Cache, "cache")
+        + fields(Rotary, "rotary")
+        + fields(Norm, "query_norm key_norm value_norm")
+    )
+
+
+class AttendOp(Structure):
+    _fields_ = (
+        fields(Rows, "queries output")
+        + fields(Heads, "heads")
+        + fields(Cache, "cache")
+        + fields(c_void_p, "sinks")
+        + fields(c_int32, "window")
+        + fields(c_float, "scale cap")
+    )
+
+
+class SavedRowsOp(Structure):
+    _fields_ = fields(Rows, "rows") + fields(Cache, "cache")
+
+
+class MoveOutputsOp(Structure):
+    _fields_ = fields(Rows, "rows")
+
+
+class KeepOutputsOp(Structure):
+    _fields_ = ()
