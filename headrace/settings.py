@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     served_model_name: str | None = None
     """The model's name in requests and replies. Default: the value of --model."""
     tokenizer: str | None = None
-    """A Hub id, a folder or a tokenizer.json. Default: the model's own."""
+    """A Hub id, a folder, a tokenizer.json or a tekken.json. Default: the model's own."""
     chat_template: str | None = None
     """A template's name, file or text. Default: the model's own, else one chosen by its id."""
     tool_call_parser: ToolCallParser | None = None

@@ -14,6 +14,7 @@ from headrace.protocol.errors import StartupError
 if TYPE_CHECKING:
     from headrace.models.hub import Snapshot
 
+TEKKEN = "tekken.json"
 _CONFIGS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -33,7 +34,7 @@ _OLDER_VOCABULARIES = (  # transformers builds a tokenizer from these
     "sentencepiece.model",
     "sentencepiece.bpe.model",
     "tiktoken.model",
-    "tekken.json",
+    TEKKEN,
     "vocab.json",
     "vocab.txt",
 )
@@ -111,6 +112,14 @@ def _fetch_vocabulary(snapshot: "Snapshot") -> None:
     if not (snapshot.folder / "tokenizer.json").exists():
         snapshot.fetch_optional(["merges.txt"])
         snapshot.fetch_optional(_OLDER_VOCABULARIES)
+    elif _is_mistral_without_template(snapshot.folder):
+        snapshot.fetch_optional([TEKKEN])  # for the version of its chat format
+
+
+def _is_mistral_without_template(folder: Path) -> bool:
+    is_mistral = str(read_json(folder / "config.json").get("model_type")).startswith(("mistral", "ministral"))
+    stated = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return is_mistral and not stated and not any(folder.glob("chat_template.*"))
 
 
 def module_paths(folder: Path) -> list[tuple[str, str]]:
@@ -156,6 +165,10 @@ def _check_supported(model: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
     if not config and (folder / "adapter_config.json").exists():
         raise StartupError(f"Model {model!r} is a LoRA adapter; merge it into its base model first.")
+    if not config and any((folder / name).exists() for name in ("params.json", TEKKEN)):
+        raise StartupError(
+            f"Model {model!r} is only in Mistral's own layout; Headrace needs transformers' files."
+        )
     if not config:
         raise StartupError(f"Model {model!r} has no config.json.")
     if config.get("is_encoder_decoder") and not is_encoder_half(config):
@@ -224,7 +237,7 @@ def weight_files(folder: Path) -> list[Path]:
 def fingerprint(folder: Path, quantize: str | None = None, tokenizer: Path | None = None) -> str:
     """Covers the content of the weights, the config and the tokenizer, and the quantization."""
     pieces = sorted(name for name in _OLDER_VOCABULARIES if name.endswith(".model"))
-    older = [*pieces, "vocab.json", "merges.txt", "vocab.txt", "tekken.json"]
+    older = [*pieces, "vocab.json", "merges.txt", "vocab.txt", TEKKEN]
     return _combine(content_digest, _identifying_files(folder, tokenizer, older), quantize)
 
 

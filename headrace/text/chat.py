@@ -55,7 +55,7 @@ class ChatTemplate:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        self._source = find_source(folder, model_id, choice)
+        self._source = find_source(folder, model_id, choice, tokenizer.tekken)
         self.jinja = self._source.jinja
         self._tokenizer, self._parts = tokenizer, parts and self._source.is_own
         both = self.jinja + (self._source.for_tools or "")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from headrace.models.files import read_json
 from headrace.protocol.errors import StartupError
+from headrace.text.tekken import tekken_template
 
 # The first whose pattern is in the model's id is chosen.
 NAMED = {
@@ -27,8 +28,8 @@ class Source(NamedTuple):
     for_tools: str | None = None  # a second template that some models have
 
 
-def find_source(folder: Path, model_id: str, choice: str | None) -> Source:
-    """`choice` is a name, a file, or a template itself."""
+def find_source(folder: Path, model_id: str, choice: str | None, tekken: Path | None = None) -> Source:
+    """`choice` is a name, a file, or a template itself. `tekken` is the tokenizer's tekken.json."""
     own = _own(folder) if not choice or choice.isidentifier() else {}
     if choice and choice in own and choice not in NAMED:
         return Source(own[choice], is_own=True)
@@ -36,6 +37,8 @@ def find_source(folder: Path, model_id: str, choice: str | None) -> Source:
         return Source(_named(choice) if choice in NAMED else _users(choice))
     if "default" in own:
         return Source(own["default"], True, own.get("tool_use"))
+    if tekken:
+        return Source(tekken_template(tekken), is_own=True)
     own_name = folder.parts[-3].rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
     names = (Path(model_id).name, own_name)
     found = (key for name in names for key in NAMED if NAMED[key] and re.search(NAMED[key], name, re.I))

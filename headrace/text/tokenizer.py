@@ -10,11 +10,12 @@ from headrace.models.files import fetch_tokenizer, read_json
 from headrace.protocol.errors import InvalidRequestError, StartupError
 from headrace.text.added_tokens import TOKEN_NAMES, content_of, read_tokenizer_config
 from headrace.text.spelling import Spelling
+from headrace.text.tekken import NAMED_TOKENS, find_tekken
 from headrace.text.tokenizer_files import load_backend
 
 
 class Tokenizer:
-    """From a Hub id, a folder or a tokenizer.json. Safe to share between threads.
+    """From a Hub id, a folder, a tokenizer.json or a tekken.json. Safe to share between threads.
 
     `model` is the folder whose configs list the end tokens, if that is not the tokenizer's own. A lone
     tokenizer.json gets the names of its special tokens from there too.
@@ -24,7 +25,9 @@ class Tokenizer:
         path = fetch_tokenizer(str(source))
         folder = self.folder = path.parent if path.is_file() else path
         self.backend = load_backend(path)
+        self.tekken = find_tekken(path)  # which also tells the chat format
         config = read_tokenizer_config(folder) or read_tokenizer_config(model or folder)
+        config = NAMED_TOKENS | config if self.tekken else config
         vocabulary: dict[str, int] = self.backend.get_vocab()
         if not vocabulary:
             raise StartupError(f"The tokenizer in {path} has no tokens.")

@@ -15,6 +15,7 @@ from headrace.models.auto_tokenizer import load_auto_tokenizer
 from headrace.models.files import read_json
 from headrace.protocol.errors import StartupError
 from headrace.text.added_tokens import add_listed_tokens
+from headrace.text.tekken import find_tekken, read_tekken
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,9 @@ _PLAIN_CLASSES = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "TokenizersB
 
 
 def load_backend(path: Path) -> tokenizers.Tokenizer:
-    """Of a folder, or of a tokenizer.json by itself. Stored truncation and padding are turned off."""
+    """Of a folder, a tokenizer.json or a tekken.json. Stored truncation and padding are turned off."""
     if path.is_file():
-        backend = _read(path)
+        backend = read_tekken(path) if find_tekken(path) else _read(path)
     elif (path / "tokenizer.json").exists():
         backend = _read(path / "tokenizer.json")
         if _class_may_change_steps(backend, path):
@@ -45,9 +46,11 @@ def _read(file: Path) -> tokenizers.Tokenizer:
 
 
 def _convert(folder: Path) -> tokenizers.Tokenizer:
-    if not [*folder.glob("*.model"), *folder.glob("vocab.*")]:
-        raise StartupError(f"{folder} has no tokenizer.json, SentencePiece model or vocabulary.")
-    return _built_by_transformers(folder)
+    if [*folder.glob("*.model"), *folder.glob("vocab.*")]:
+        return _built_by_transformers(folder)
+    if tekken := find_tekken(folder):
+        return read_tekken(tekken)
+    raise StartupError(f"{folder} has no tokenizer.json, tekken.json, SentencePiece model or vocabulary.")
 
 
 def _built_by_transformers(folder: Path) -> tokenizers.Tokenizer:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 from headrace.actors import downloads
 from headrace.deploy.models import locate_models
-from headrace.models.files import fetch_model, fetch_tokenizer
+from headrace.models.files import fetch_model, fetch_tokenizer, weight_files
 from headrace.models.pooling import read_pooling
 from headrace.protocol.errors import StartupError
 from headrace.settings import load_settings
@@ -98,6 +98,30 @@ def test_a_tokenizer_needs_no_model(hub, files):
     assert names(fetch_tokenizer(REPO)) == set(files)
     hub.requests.clear()
     assert names(fetch_tokenizer(REPO)) == set(files) and not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("lacks", "unread"),
+    [
+        (("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"), ()),
+        (("chat_template.jinja",), ()),
+        ((), ("tekken.json",)),
+    ],
+)
+def test_of_mistrals_two_layouts_only_transformers_weights_are_fetched(hub, lacks, unread):
+    files = {name: content for name, content in SHARDED.items() if name not in lacks}
+    files |= {"config.json": {"model_type": "mistral"}, "tekken.json": {}}
+    native = {"params.json": {}, "consolidated.safetensors": "all", "consolidated.safetensors.index.json": {}}
+    hub.commit(files | native)
+    assert names(folder := fetch_model(REPO)) == set(files) - set(unread)
+    (folder / "consolidated.safetensors").write_text("all")
+    assert [file.name for file in weight_files(folder)] == ["model-1.safetensors", "model-2.safetensors"]
+
+
+def test_mistrals_own_layout_alone_is_refused(hub):
+    hub.commit({"params.json": {}, "consolidated.safetensors": "all", "tekken.json": {}})
+    assert_refused("only in Mistral's own layout")
+    assert "consolidated.safetensors" not in hub.requests
 
 
 def test_a_stale_index_and_further_templates(hub):
