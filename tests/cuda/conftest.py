@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.ops.table import FULL, Retention, SlotTable
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -21,6 +23,20 @@ def dtype(request, device):
     if (device, request.param) == ("cpu", "bfloat16"):
         pytest.skip("the interpreter cannot multiply bfloat16")
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def noise(device, dtype):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
+
+
+@pytest.fixture
+def table(device):
+    """Its second group has a window of 37, and its third is for `SavedRows`."""
+    from headrace.ops.cuda.device import CudaDevice
+
+    return SlotTable(CudaDevice(device), 6, 1600, 1, [FULL, Retention(37), Retention(2)])
 
 
 @pytest.fixture(scope="session")

@@ -1,64 +1,89 @@
-"""Each kernel against the reference."""
+"""Each operation but attention against the reference."""
 
-import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from headrace.ops import probe
 from headrace.ops.cuda import graphs, hardware, matmul
-from headrace.ops.cuda.activation import gate
-from headrace.ops.cuda.backend import CudaBackend, CudaOps, Hidden
-from headrace.ops.cuda.device import CudaDevice
+from headrace.ops.cuda.backend import CudaBackend
 from headrace.ops.cuda.layout import lay_out
-from headrace.ops.cuda.norm import norm
-from headrace.ops.cuda.paged import TritonAttention
 from headrace.ops.cuda.runs import allocate_runs, write_runs
-from headrace.ops.interface import Geometry, Heads
 from headrace.ops.paged import Cache, PagedAttention
+from headrace.ops.parts import Activation, Heads
 from headrace.ops.probe import Chunk
-from headrace.ops.reference import Matrix, ReferenceOps
-from headrace.ops.table import SlotTable
+from headrace.ops.reference.ops import RowCache
+from headrace.ops.reference.weights import Matrix, Norm, Rotary
+from headrace.ops.table import ROTARY_SHIFT
+from tests.cuda.comparing import assert_close, compare
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on lanes that are masked off
 
 
 @pytest.fixture
-def noise(device, dtype):
-    generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
-
-
-@pytest.fixture
-def table(device):
-    return SlotTable(CudaDevice(device), 6, 800, 1)
-
-
-def assert_close(actual, expected):
-    tolerance = 1e-5 if actual.dtype == torch.float32 else 4 * torch.finfo(actual.dtype).eps
-    assert actual.shape == expected.shape
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    assert errors.max() < tolerance
+def batch(table):
+    """21 rows, of which six are in a shared block. Each group has other blocks."""
+    batch = probe.load(table, [Chunk(range(20), 10, [3, 1], 2, first_unwritten=16), Chunk([20], 0, [2])])
+    for group, blocks in enumerate(table.blocks):
+        blocks.add_(group).remainder_(4)
+    return batch
 
 
 @pytest.mark.parametrize("size", [72, 2304])
-def test_norm_with_residual(noise, size):
-    x, branch, weight = noise(37, size), noise(37, size), noise(size)
-    total = x + branch
-    assert_close(
-        norm(x, weight, 0.01, branch), functional.rms_norm(total.float(), [size], weight.float(), 0.01)
-    )
-    assert_close(x, total)
+def test_a_sum_waits_for_the_next_norm(noise, table, batch, size):
+    first, second = Norm(noise(size), 0.01), Norm(noise(size), 0.5)
+
+    def program(ops, x, branch, other):
+        x = ops.scale(ops.scale(ops.add(x, branch, first), 0.5), 3)
+        normed = ops.normalize(x, second)
+        return normed, ops.add(ops.add(x, ops.columns(other, 5, size)), branch), ops.scale(branch, 2)
+
+    compare(program, table, batch, noise(21, size), noise(21, size), noise(21, size + 9))
 
 
-@pytest.mark.parametrize(("gelu", "size"), [(False, 101), (True, 2100)])
-def test_gated_activation(noise, gelu, size):
-    x, up = (both := 3 * noise(19, 2 * size)).float().chunk(2, 1)
-    assert_close(
-        gate(both, gelu), up * (functional.gelu(x, approximate="tanh") if gelu else functional.silu(x))
-    )
+def test_rows_that_a_sum_waits_for_may_be_overwritten(noise, table, batch):
+    batch = replace(batch, embedded_rows=np.array([4], np.int32), embeddings=noise(1, 8).float())
+    compare(lambda ops, x, y: (ops.add(x, y), ops.insert_embeddings(y)), table, batch, *noise(2, 21, 8))
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_gates(noise, table, batch, activation):
+    size = 2100 if activation == Activation.GELU else 101
+    matrix = Matrix(noise(2 * size, 16), noise(2 * size))
+
+    def program(ops, x, values, gates):
+        wide = ops.gate(ops.scale(values, 1), ops.columns(gates, 3, size), activation)
+        narrow = ops.gate(values, ops.columns(gates, 2, 1), activation)
+        return wide, narrow, ops.gated_linear(x, None, matrix, activation)
+
+    gates = 5 * noise(21, size + 3)
+    gates[:, 2] = torch.linspace(-1, 9, 21)  # far below zero, half precision has no digits left
+    compare(program, table, batch, noise(21, 16), 5 * noise(21, size), gates)
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_products_of_columns_under_two_norms_and_a_cap(noise, table, batch, repeatable):
+    norms, matrix = [Norm(noise(24), 0.01) for _ in range(2)], Matrix(noise(70, 24), noise(70))
+
+    def program(ops, x):
+        x = ops.columns(x, 7, 24)
+        products = (ops.linear(x, norm, matrix) for norm in (None, *norms, norms[1]))
+        return *products, ops.project_output(x, norms[0], matrix, cap=5)
+
+    compare(program, table, batch, noise(21, 40), repeatable=repeatable)
+
+
+@pytest.mark.parametrize(("outputs", "inputs", "num_passed"), [(80, 24, 20), (24, 144, 0)])
+def test_each_head_has_its_own_matrix(noise, table, batch, outputs, inputs, num_passed):
+    matrices, size = noise(3, outputs, inputs) / inputs**0.5, 3 * (num_passed + inputs)
+
+    def program(ops, x):
+        return ops.linear_per_head(ops.columns(x, 2, size), matrices, num_passed)
+
+    compare(program, table, batch, noise(21, size + 5))
 
 
 @pytest.mark.usefixtures("even_dot")
@@ -100,74 +125,93 @@ def test_every_batch_has_a_shape_with_little_padding(max_rows, num_slots):
 def test_rows_are_built_from_lengths_and_drafts_that_only_the_device_knows(table):
     chunks = [Chunk(range(1, 21), 10, [3, 1], 2, first_unwritten=16), Chunk([4, 5], 14, [2, 6], 0)]
     batch = probe.load(table, [*chunks, Chunk([9], 0, [7])])
-    batch = replace(batch, runs=batch.runs[[2, 0, 1]])
+    batch = replace(batch, runs=batch.runs[[2, 1, 0]])
     batch.runs["count"][0] = batch.runs["num_outputs"][0] = 3
     table.states[2, 0], table.tokens[2, 1], table.drafts[2, 0], table.drafts[2, 1] = 2, 77, 88, 99
     write_runs(runs := allocate_runs(table), table, batch)
-    layout, expected = lay_out(runs, table, 32, 8), PagedAttention(batch, table)
-    assert layout.token_ids.tolist() == [77, 88, 99, *range(1, 21), 4, 5] + [0] * 7
+    layout, expected = lay_out(runs, table, 32), PagedAttention(batch, table)
+    assert layout.token_ids.tolist() == [77, 88, 99, 4, 5, *range(1, 21)] + [0] * 7
     assert layout.positions.tolist() == expected.positions.tolist() + [0] * 7
-    assert layout.places.tolist() == [113, 114, 115, *[-1] * 6, *range(16, 30), 46, 47] + [-1] * 7
-    assert layout.output_rows.tolist() == batch.output_rows().tolist() + [0] * 3
+    assert layout.places[0].tolist() == [113, 114, 115, 46, 47, *[-1] * 6, *range(16, 30)] + [-1] * 7
+    listed = [[2, 1, 0], [0, 3, 5], [3, 2, 20], [1, 14, 10], [2, 16, 30], [0, 0, 16]]
+    assert [field[:3].tolist() for field in layout.runs] == listed
+    outputs = lay_out(runs, table, 8, only_outputs=True)
+    assert outputs.batch_rows.tolist() == batch.output_rows().tolist() + [0] * 3
+    assert outputs.runs.counts[:4].tolist() == [3, 0, 2, 0] and outputs.runs.starts[2] == 28
+    assert (layout.num_live, outputs.num_live) == (25, 5)
 
 
-def test_an_id_beyond_the_embeddings_gets_the_last_row(table, device):
-    embeddings = Matrix(torch.eye(16, device=device), None)
-    backend = CudaBackend(Geometry(16, 1, 1, 16, 1e-3, 1.0), device, "float32", False, 4)
-    norms = torch.ones(16, device=device)
-    forward = backend.compile(lambda ops: ops.project_output(ops.embed(embeddings), norms, None), table, True)
-    assert probe.run(forward, table, [Chunk([3, 15, 900], 0, [0], 3)]).argmax(1).tolist() == [3, 15, 15]
+def test_embeddings_are_scaled_and_an_id_beyond_them_gets_the_last(noise, table, batch):
+    embeddings = Matrix(noise(12, 40), None)
+    compare(lambda ops, _: ops.embed(embeddings, 2.5), table, batch, noise(21, 1))
 
 
-@pytest.mark.parametrize(("size", "turned", "has_norms"), [(64, 64, False), (24, 18, True)])
-def test_rotary_and_the_write_to_the_cache(noise, table, device, dtype, size, turned, has_norms):
-    backend = CudaBackend(Geometry(32, 6, 2, size, 1e-3, 1.0), device, str(dtype).split(".")[1], False, 32)
-    batch = probe.load(table, [Chunk([0] * 20, 10, [3, 1], first_unwritten=16), Chunk([0], 0, [2])])
-    heads = Heads(noise(32, turned).float(), norms=noise(2 * size) if has_norms else None)
-    x, weights = noise(32, 32), (noise(32), Matrix(noise(10 * size, 32) / 6, None), heads)
-    actual, expected = (Cache(*noise(2, 64, 2, size).zero_()) for _ in range(2))
-    forward = backend.compile(None, table)
-    write_runs(forward.runs, table, batch)
-    queries = ReferenceOps(backend, batch, table).project_qkv(x[:21], *weights, expected)
-    padded = CudaOps(forward, graphs.Shape(32, 2), batch).project_qkv(Hidden(x), *weights, actual)
-    assert_close(padded[:21], queries)
-    assert_close(torch.stack(actual).flatten(1), torch.stack(expected).flatten(1))
-    assert not actual.keys[48:].any()  # the shared block
-    assert not actual.keys[:16].any()  # where a padding row's position would be
+def test_each_part_of_the_given_embeddings_goes_to_its_rows(noise, table, batch):
+    batch = replace(batch, embedded_rows=np.array([0, 7, 20], np.int32), embeddings=noise(3, 80).float())
+
+    def program(ops, *rows):
+        return tuple(ops.insert_embeddings(x, part) for part, x in enumerate(rows))
+
+    compare(program, table, batch, *noise(3, 21, 40))
 
 
-@pytest.mark.parametrize(
-    ("heads", "key_size", "value_size", "window", "cap"),
-    [((4, 1), 128, 128, 0, 0), ((7, 1), 24, 16, 300, 0), ((2, 2), 256, 256, 37, 2.0)],
-)
-@pytest.mark.usefixtures("even_dot")
-def test_attention_and_that_repeatable_decoding_gives_the_bits_of_prefill(
-    noise, table, heads, key_size, value_size, window, cap
-):
-    blocks = random.Random(0).sample(range(60), 60)
-    cache = Cache(noise(960, heads[1], key_size), noise(960, heads[1], value_size))
-    for part in cache:  # just past the end of a context
-        part[16 * blocks[48] + 9 : 16 * blocks[48] + 16] = torch.nan
+def test_a_batchs_images_are_gone_from_the_next(table, batch, device):
+    backend = CudaBackend(device, "float32", False, 32)
+    noise = torch.randn(3, 32, 16, generator=torch.Generator().manual_seed(0))
+    embeddings, norm = backend.load_matrix(noise[0]), backend.load_norm(torch.ones(16), 0.01)
+    heads = Heads(1, 1, 16, 1.0, backend.load_rotary(noise[1]))
 
-    def attend(kind, queries, runs, **options):
-        batch = probe.load(table, [Chunk([0] * count, start, blocks[first:]) for start, count, first in runs])
-        return kind(batch, table, **options).attend(queries, cache, key_size**-0.5, window, cap)
+    def program(ops):
+        x = ops.rotate_and_store(ops.insert_embeddings(ops.embed(embeddings)), heads, None)
+        return ops.project_output(*ops.keep_outputs(x), norm, None)
 
-    runs = [(755, 22, 0), (0, 3, 50), (250, 9, 2)]  # a prefill and drafts, each over the edge of a split
-    queries = noise(34, heads[0], key_size)
-    expected = attend(PagedAttention, queries.float(), runs)
-    assert_close(attend(TritonAttention, queries, runs), expected)
-    assert_close(out := attend(TritonAttention, queries, runs, repeatable=True), expected)
-    rows, runs = [12, 13, 14, 30, 31], [(767, 1, 0), (768, 2, 0), (255, 1, 2), (256, 1, 2)]
-    assert torch.equal(attend(TritonAttention, queries[rows], runs, repeatable=True), out[rows])
+    forward, rows = backend.compile(program, table, is_hot=True), np.array([19], np.int32)
+    plain = forward(batch).clone()
+    for images in (
+        {"embedded_rows": rows, "embeddings": noise[2, :1]},
+        {"placed_rows": rows, "places": np.array([[1, 2, 3]], np.int32)},
+    ):
+        assert (forward(replace(batch, **images)) != plain).any(1).tolist() == [False, True, False]
+        assert torch.equal(forward(batch), plain)
 
 
-def test_attention_with_more_short_runs_than_partial_sums_and_more_tiles_than_programs(table, monkeypatch):
-    monkeypatch.setattr("headrace.ops.cuda.attention._MOST_PROGRAMS", 2)
-    noise = torch.randn(3, 64, 1, 16, generator=torch.Generator().manual_seed(0)).to(table.states.device)
-    cache, queries = Cache(*noise[:2]), noise[2, :44]
-    batch = probe.load(table, [Chunk([0] * count, 30, [2, 0, 3]) for count in (16, 1, 16, 2, 8, 1)])
-    actual, expected = (
-        kind(batch, table).attend(queries, cache, 0.25, 0, 0) for kind in (TritonAttention, PagedAttention)
-    )
-    assert_close(actual, expected)
+def test_a_saved_row_is_read_at_the_next_position(noise, table, batch):
+    def program(ops, x, cache):
+        ops.save(ops.columns(x, 3, 40), cache)
+        return ops.previous(cache)
+
+    compare(program, table, batch, noise(21, 50), caches=[RowCache(noise(64, 40), 2)])
+
+
+@pytest.mark.parametrize(("size", "turned", "normed"), [(64, 64, ""), (24, 18, "qk"), (512, 128, "qkv")])
+def test_rotary_and_the_write_to_the_cache(noise, table, batch, size, turned, normed):
+    rotary = Rotary(noise(40, turned).float(), (torch.arange(turned // 2) % 3).to(table.states))
+    norms = {name: Norm(noise(size), 0.1 * number) for number, name in enumerate(normed, 1)}
+    heads = Heads(6, 2, size, 1.0, rotary, 37, 0.0, *map(norms.get, "qkv"))
+    table.states[0, ROTARY_SHIFT], table.states[1, ROTARY_SHIFT] = -4, 30
+    places = np.array([[3, 9, 27], [0, 39, 1]], np.int32)
+    batch = replace(batch, placed_rows=np.array([8, 18], np.int32), places=places)
+
+    def program(ops, x, other, cache):
+        queries = ops.rotate_and_store(x, heads, cache)
+        return (
+            queries,
+            ops.columns(x, 10 * size, 5),
+            ops.rotate_and_store(*ops.keep_outputs(other), heads, None),
+        )
+
+    cache = Cache(noise(64, 2, size), noise(64, 2, size), 1)
+    compare(program, table, batch, noise(21, 10 * size + 5), noise(21, 6 * size), caches=[cache])
+
+
+@pytest.mark.parametrize(("turned", "latent_size"), [(64, 512), (6, 20)])
+def test_a_latent_key_is_stored_once(noise, table, batch, turned, latent_size):
+    rotary, size = Rotary(noise(40, turned).float(), table.device.zeros(turned // 2)), turned + latent_size
+    heads = Heads(3, 1, size, 1.0, rotary, key_norm=Norm(noise(latent_size), 0.1), latent_size=latent_size)
+
+    def program(ops, x, cache):
+        ops.store_latent(ops.columns(x, 3 * size, size), heads, cache)
+        return ops.rotate_and_store(x, heads, None)
+
+    keys = noise(64, 1, size)
+    compare(program, table, batch, noise(21, 4 * size), caches=[Cache(keys, keys[..., turned:])])

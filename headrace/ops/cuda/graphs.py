@@ -32,15 +32,24 @@ def choose_shape(shapes: list[Shape], num_rows: int, num_outputs: int) -> Shape:
     return shapes[at] if num_outputs <= shapes[at].num_outputs else shapes[at + 1]
 
 
-def capture(run: Callable[[Shape], None], shapes: list[Shape]) -> dict[Shape, torch.cuda.CUDAGraph]:
-    """The graphs share their memory, so `run` must leave its result outside it."""
-    for shape in reversed(shapes):
-        run(shape)  # compiles and loads kernels, and connects the ranks, which a capture cannot
-    gc.collect()  # an old graph that is freed during a capture would break it
-    pool, graphs = torch.cuda.graph_pool_handle(), {}
-    for shape in reversed(shapes):  # so that the smaller reuse the memory of the larger
-        graphs[shape] = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-        with torch.cuda.graph(graphs[shape], pool, capture_error_mode="thread_local"):
-            run(shape)
-    return graphs
+class Workspace:
+    """Memory that passes share, since they run one at a time: their graphs' pool, and their results."""
+
+    def __init__(self) -> None:
+        self.results: dict[int, torch.Tensor] = {}  # by their width
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only as long as one of its graphs
+
+    def capture(self, run: Callable[[Shape], None], shapes: list[Shape]) -> dict[Shape, torch.cuda.CUDAGraph]:
+        """`run` must leave its result outside the pool."""
+        for shape in reversed(shapes):
+            run(shape)  # compiles and loads kernels, and connects the ranks, which a capture cannot
+        gc.collect()  # an old graph that is freed during a capture would break it
+        graphs = {}
+        for shape in reversed(shapes):  # so that the smaller reuse the memory of the larger
+            graphs[shape] = torch.cuda.CUDAGraph()
+            pool = self._first.pool() if self._first else None
+            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+            with torch.cuda.graph(graphs[shape], pool, capture_error_mode="thread_local"):
+                run(shape)
+            self._first = self._first or graphs[shape]
+        return graphs

@@ -63,23 +63,36 @@ def choose_tile(tiles: tuple[Tile, ...], num_rows: int, outputs: int, gpu: hardw
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, tiles: tuple[Tile, ...], out: Tensor | None = None
 ) -> Tensor:
-    outputs, inputs = weight.shape
-    out = x.new_empty(len(x), outputs) if out is None else out
+    out = x.new_empty(len(x), len(weight)) if out is None else out
+    _launch(x, weight[None], bias, 0, tiles, out)
+    return out
+
+
+def linear_per_head(x: Tensor, weights: Tensor, num_passed: int, tiles: tuple[Tile, ...]) -> Tensor:
+    """`weights` is [heads, outputs, inputs]. Each head's first `num_passed` numbers are copied."""
+    out = x.new_empty(len(x), len(weights) * (num_passed + weights.shape[1]))
+    _launch(x, weights, None, num_passed, tiles, out)
+    return out
+
+
+def _launch(
+    x: Tensor, weights: Tensor, bias: Tensor | None, num_passed: int, tiles: tuple[Tile, ...], out: Tensor
+) -> None:
+    num_heads, outputs, inputs = weights.shape
     gpu = hardware.describe(x.device)
-    tile = choose_tile(tiles, len(x), outputs, gpu)
+    tile = choose_tile(tiles, len(x), num_heads * outputs, gpu)
     stage_bytes = (tile.rows + tile.columns) * tile.step * x.itemsize
-    _linear[(triton.cdiv(len(x), tile.rows) * triton.cdiv(outputs, tile.columns),)](
-        *(x, weight, weight if bias is None else bias, out, len(x), outputs, inputs),
+    _linear[triton.cdiv(len(x), tile.rows) * triton.cdiv(outputs, tile.columns), num_heads](
+        *(x, weights, bias, out, len(x), outputs, inputs, x.stride(0), out.stride(0)),
         COLUMNS=tile.columns,
         ROWS=tile.rows,
         STEP=tile.step,
         GROUP=_GROUP_ROWS // tile.rows,
         IS_EVEN=inputs % tile.step == 0,
-        HAS_BIAS=bias is not None,
+        PASSED=num_passed,
         num_warps=tile.num_warps,
         num_stages=min(tile.num_stages, gpu.shared_bytes // stage_bytes),
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -91,12 +104,14 @@ def _linear(
     num_rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     GROUP: tl.constexpr,
     IS_EVEN: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
+    PASSED: tl.constexpr,
 ) -> None:
     group_programs = GROUP * ((outputs + COLUMNS - 1) // COLUMNS)
     group, index = tl.program_id(0) // group_programs, tl.program_id(0) % group_programs
@@ -104,9 +119,19 @@ def _linear(
     row = (group * GROUP + index % row_tiles) * ROWS + tl.arange(0, ROWS)[None, :]
     column = index // row_tiles * COLUMNS + tl.arange(0, COLUMNS)[:, None]
 
+    head = tl.program_id(1)
+    x_row = x + row.to(tl.int64) * x_stride + head * (PASSED + inputs)
+    out_row = out + row.to(tl.int64) * out_stride + head * (PASSED + outputs)
+    if PASSED > 0:  # noqa: SIM102, as only this condition is known to the compiler
+        if index < row_tiles:  # the programs of the first columns
+            for start in range(0, PASSED, 16):
+                passed = start + tl.arange(0, 16)[:, None]
+                is_passed = (row < num_rows) & (passed < PASSED)
+                tl.store(out_row + passed, tl.load(x_row + passed, is_passed), is_passed)
+
     k = tl.arange(0, STEP)
-    weight_at = weight + column.to(tl.int64) * inputs + k[None, :]
-    x_at = x + row.to(tl.int64) * inputs + k[:, None]
+    weight_at = weight + (head * outputs + column).to(tl.int64) * inputs + k[None, :]
+    x_at = x_row + PASSED + k[:, None]
     total = tl.full([COLUMNS, ROWS], 0, tl.float32)
     for start in range(0, inputs, STEP):
         has_weight, has_x = column < outputs, row < num_rows
@@ -115,7 +140,7 @@ def _linear(
             has_x &= k[:, None] < inputs - start
         a, b = tl.load(weight_at + start, has_weight, 0.0), tl.load(x_at + start, has_x, 0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
-    if HAS_BIAS:
+    if bias is not None:
         total += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
     is_live = (row < num_rows) & (column < outputs)
-    tl.store(out + row.to(tl.int64) * outputs + column, total.to(out.dtype.element_ty), is_live)
+    tl.store(out_row + PASSED + column, total.to(out.dtype.element_ty), is_live)

@@ -1,49 +1,122 @@
 """RMS norm, together with the addition to the residual that comes before it."""
 
-import torch
+from dataclasses import dataclass, replace
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.ops.reference.weights import Norm
 
-def norm(
-    x: Tensor, weight: Tensor, epsilon: float, branch: Tensor | None = None, out: Tensor | None = None
-) -> Tensor:
-    """First adds `branch` to `x`, in place."""
-    out = torch.empty_like(x) if out is None else out
-    wide = triton.next_power_of_2(x.shape[1])
-    rows = max(2048 // wide, 1)
-    _norm[(triton.cdiv(len(x), rows),)](
-        *(x, x if branch is None else branch, weight, out, len(x), epsilon),
-        SIZE=x.shape[1],
-        WIDE=wide,
-        ROWS=rows,
-        ADDS=branch is not None,
-        num_warps=8,
-    )
-    return out
+
+@dataclass(slots=True, eq=False)
+class Rows:
+    """(values + branch_norm(branch)) * factor. That waits for its first use, so a norm's kernel can do it."""
+
+    values: Tensor
+    branch: Tensor | None = None
+    branch_norm: Norm | None = None
+    factor: float = 1.0
+    _normed: tuple[Norm, Tensor] | None = None  # a router and its experts read the same
+    _is_lent: bool = False
+
+    @property
+    def is_pending(self) -> bool:
+        return self.branch is not None or self.factor != 1
+
+    def read(self, norm: Norm | None = None) -> Tensor:
+        """As [rows, size], whose rows need not be adjacent."""
+        if norm is None:
+            if self.is_pending:
+                self._launch(None, None)
+            return self.values
+        if self._normed is None or self._normed[0] is not norm:
+            self._normed = norm, self.normalize(norm)
+        return self._normed[1]
+
+    def lend(self) -> Tensor:
+        """For other rows that will read it later."""
+        self._is_lent = True
+        return self.read()
+
+    def take(self) -> Tensor:
+        """For a kernel that overwrites it."""
+        return self.read().clone() if self._is_lent else self.read()
+
+    def times(self, factor: float) -> "Rows":
+        return replace(self, factor=self.factor * factor, _normed=None)
+
+    def normalize(self, norm: Norm, out: Tensor | None = None) -> Tensor:
+        out = self.values.new_empty(self.values.shape) if out is None else out
+        self._launch(norm, out)
+        return out
+
+    def _launch(self, norm: Norm | None, out: Tensor | None) -> None:
+        num_rows, size = self.values.shape
+        total = self.values.new_empty(num_rows, size) if self.is_pending else None
+        wide = triton.next_power_of_2(size)
+        rows = max(2048 // wide, 1)
+        _norm[(triton.cdiv(num_rows, rows),)](
+            *(self.values, self.branch, *arguments(self.branch_norm), float(self.factor), total),
+            *(*arguments(norm), out, num_rows),
+            STRIDE=self.values.stride(0),
+            BRANCH_STRIDE=0 if self.branch is None else self.branch.stride(0),
+            SIZE=size,
+            WIDE=wide,
+            ROWS=rows,
+            num_warps=8,
+        )
+        if total is not None:
+            self.values, self.branch, self.branch_norm, self.factor = total, None, None, 1.0
+
+
+def arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """For a kernel: the weight, and epsilon."""
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.epsilon))
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Of each row of `x`, which has zeros from `SIZE` on."""
+    return tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + epsilon)
+
+
+@triton.jit
+def _normalize(x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, x.shape[1])[None, :]
+    return x * inverse_rms(x, epsilon, SIZE) * tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _norm(
     x: tl.tensor,
     branch: tl.tensor,
+    branch_weight: tl.tensor,
+    branch_epsilon: tl.tensor,
+    factor: tl.tensor,
+    total: tl.tensor,
     weight: tl.tensor,
+    epsilon: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
-    epsilon: tl.tensor,
+    STRIDE: tl.constexpr,
+    BRANCH_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
-    ADDS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDE)[None, :]
-    at, is_live = row.to(tl.int64) * SIZE + column, (row < num_rows) & (column < SIZE)
-    values = tl.load(x + at, is_live, 0.0)
-    if ADDS:
-        values = (values.to(tl.float32) + tl.load(branch + at, is_live, 0.0).to(tl.float32)).to(values.dtype)
-        tl.store(x + at, values, is_live)
-    exact = values.to(tl.float32)
-    exact *= tl.rsqrt(tl.sum(exact * exact, 1)[:, None] / SIZE + epsilon)
-    exact *= tl.load(weight + column, column < SIZE, 0.0).to(tl.float32)
-    tl.store(out + at, exact.to(values.dtype), is_live)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.arange(0, WIDE)[None, :]
+    at, is_live = row * SIZE + column, (row < num_rows) & (column < SIZE)
+    values = tl.load(x + row * STRIDE + column, is_live, 0.0)
+    if total is not None:
+        exact = values.to(tl.float32)
+        if branch is not None:
+            added = tl.load(branch + row * BRANCH_STRIDE + column, is_live, 0.0).to(tl.float32)
+            if branch_weight is not None:
+                added = _normalize(added, branch_weight, branch_epsilon, SIZE)
+            exact += added
+        values = (exact * factor).to(values.dtype)
+        tl.store(total + at, values, is_live)
+    if out is not None:
+        tl.store(out + at, _normalize(values.to(tl.float32), weight, epsilon, SIZE).to(values.dtype), is_live)

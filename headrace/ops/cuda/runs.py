@@ -47,9 +47,3 @@ def find_run(sizes: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor, t
 @triton.jit
 def sum_before(sizes: tl.tensor, run: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, sizes.shape[0])[None, :] < run[:, None], sizes[None, :], 0), 1)
-
-
-@triton.jit
-def load_length(states: tl.tensor, run: tl.tensor) -> tl.tensor:
-    """Of the slots of the runs that `run` points to."""
-    return tl.load(states + tl.load(run + SLOT) * STATE_WIDTH)

@@ -1,0 +1,124 @@
+"""The operations of one pass. What they queue depends on its shape alone, so a graph can hold them."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from headrace.ops.cuda import matmul, rotary
+from headrace.ops.cuda.activation import gate, soft_cap
+from headrace.ops.cuda.attention import Attention
+from headrace.ops.cuda.graphs import Shape
+from headrace.ops.cuda.layout import lay_out
+from headrace.ops.cuda.norm import Rows
+from headrace.ops.cuda.rows import gather, scatter
+from headrace.ops.paged import Cache
+from headrace.ops.parts import Activation, Heads
+from headrace.ops.reference.ops import RowCache
+from headrace.ops.reference.weights import Matrix, Norm, Rotary
+from headrace.protocol.blocks import BLOCK_SIZE
+
+if TYPE_CHECKING:
+    from headrace.ops.cuda.backend import CudaForward
+
+
+class CudaOps:
+    """Padding rows may hold anything, NaN too."""
+
+    def __init__(self, owner: "CudaForward", shape: Shape) -> None:
+        self._owner, self._shape, self._repeatable = owner, shape, owner.backend.repeatable
+        self._lay_out(shape.num_rows, only_outputs=False)
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
+        return Rows(gather(table.weight, self._layout.token_ids, scale))
+
+    def insert_embeddings(self, residual: Rows, part: int = 0) -> Rows:
+        self._owner.images.insert(x := residual.take(), part)
+        return Rows(x)
+
+    def linear(self, x: Rows, norm: Norm | None, matrix: Matrix) -> Rows:
+        return Rows(self._multiply(x.read(norm), matrix))
+
+    def gated_linear(self, x: Rows, norm: Norm | None, matrix: Matrix, activation: Activation) -> Rows:
+        gates, values = self._multiply(x.read(norm), matrix).chunk(2, dim=1)
+        return Rows(gate(gates, values, activation))
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, norm: Norm | None = None) -> Rows:
+        return self.add(residual, self.total(self.linear(x, None, matrix)), norm)
+
+    def linear_per_head(self, x: Rows, matrices: Tensor, num_passed: int = 0) -> Rows:
+        return Rows(matmul.linear_per_head(x.read(), matrices, num_passed, self._tiles(matrices)))
+
+    def rotate_and_store(self, x: Rows, heads: Heads, cache: Cache | None) -> Rows:
+        return Rows(rotary.rotate_and_store(x.read(), heads, cache, self._angles(heads.rotary), self._layout))
+
+    def store_latent(self, x: Rows, heads: Heads, cache: Cache) -> None:
+        rotary.store_latent(x.read(), heads, cache, self._angles(heads.rotary), self._layout)
+
+    def attend(self, queries: Rows, heads: Heads, cache: Cache) -> Rows:
+        by_head = queries.read().unflatten(1, (heads.num_heads, heads.size))
+        options = (heads.scale, heads.window, heads.cap, heads.sinks, heads.latent_size > 0)
+        return Rows(self._attention.attend(by_head, cache, *options).flatten(1))
+
+    def save(self, x: Rows, cache: RowCache) -> None:
+        scatter(cache.rows, self._layout.places[cache.group], x.read())
+
+    def previous(self, cache: RowCache) -> Rows:
+        return Rows(gather(cache.rows, self._layout.previous_places[cache.group]))
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        return Rows(x.normalize(norm))
+
+    def add(self, residual: Rows, x: Rows, norm: Norm | None = None) -> Rows:
+        return Rows(residual.read(), x.lend(), norm)
+
+    def scale(self, residual: Rows, factor: float) -> Rows:
+        return residual.times(factor)
+
+    def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:
+        return Rows(gate(by.read(), residual.read(), activation))
+
+    def columns(self, x: Rows, start: int, size: int) -> Rows:
+        return Rows(x.lend()[:, start : start + size])
+
+    def total(self, residual: Rows) -> Rows:
+        return Rows(self._owner.backend.total(residual.take()))
+
+    def keep_outputs(self, *rows: Rows) -> tuple[Rows, ...]:
+        self._lay_out(self._shape.num_outputs, only_outputs=True)
+        return tuple(Rows(gather(each.read(), self._layout.batch_rows)) for each in rows)
+
+    def project_output(self, x: Rows, norm: Norm, matrix: Matrix | None, cap: float = 0.0) -> Rows:
+        num_rows, size = x.values.shape
+        out = self._owner.allocate_result(size if matrix is None else len(matrix.weight))[:num_rows]
+        if matrix is None:
+            return Rows(x.normalize(norm, out))
+        self._multiply(x.read(norm), matrix, out)
+        if cap:
+            soft_cap(out, cap)
+        return Rows(out)
+
+    def _lay_out(self, num_rows: int, only_outputs: bool) -> None:
+        table = self._owner.table
+        self._layout = lay_out(self._owner.runs, table, num_rows, only_outputs)
+        longest = table.blocks.shape[2] * BLOCK_SIZE
+        self._attention = Attention(self._layout.runs, table, longest, self._repeatable)
+        self._known_angles: dict[int, Tensor] = {}
+
+    def _angles(self, table: Rotary) -> Tensor:
+        if id(table) not in self._known_angles:
+            places = self._owner.images.places
+            self._known_angles[id(table)] = rotary.look_up_angles(table, self._layout, places)
+        return self._known_angles[id(table)]
+
+    def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
+        if self._repeatable:
+            return matmul.linear(x, *matrix, self._tiles(x), out)
+        if matrix.bias is None:
+            return torch.mm(x, matrix.weight.T, out=out)
+        return torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+
+    def _tiles(self, like: Tensor) -> tuple[matmul.Tile, ...]:
+        if self._repeatable and like.is_cuda:
+            return matmul.agreeing_tiles(like.device, like.dtype)
+        return matmul.all_tiles(like.dtype)
