@@ -79,10 +79,10 @@ class Team:
         """Has the others load their slices, and joins them as rank 0."""
         from headrace.engine.ranks import Ranks
         from headrace.models.config import read_config
-        from headrace.models.sharding import shard_config
+        from headrace.models.loading import check_divisible
 
         size, meeting = len(self._actors) + 1, str(self._meeting)
-        shard_config(read_config(folder), size)  # to refuse it before anyone waits
+        check_divisible(read_config(folder), size)  # to refuse it before anyone waits
         self._calls = [  # each ends only by failing
             actor.follow.remote(folder, config, rank, size, meeting)
             for rank, actor in enumerate(self._actors, 1)

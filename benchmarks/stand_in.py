@@ -14,8 +14,8 @@ from headrace.engine.config import EngineConfig
 from headrace.engine.engine import Engine
 from headrace.models.loading import Model
 from headrace.ops.batch import Batch, Ints, Masks, result_width
-from headrace.ops.interface import Forward
-from headrace.ops.table import SlotTable
+from headrace.ops.interface import Passes
+from headrace.ops.table import FULL, Retention, SlotTable
 
 VOCAB_SIZE = 128_256  # Llama 3's
 
@@ -24,15 +24,16 @@ class StandIn:
     """Model, back end and device in one. Like a GPU it works through a queue, while the host goes on."""
 
     name = variant = dtype = "stand-in"
-    is_triton, is_queued, block_bytes = False, True, 1
+    is_triton, is_queued, slot_bytes = False, True, 0
 
     def __init__(self, step_s: float, token_ids: list[int]) -> None:
         self.backend = self.device = self
+        self.block_bytes = {FULL: 1}
         self.busy_s, self.num_steps, self.num_tokens = 0.0, 0, 0
         self._step_s, self._free_at, self._token_ids = step_s, 0.0, np.array(token_ids, np.int32)
 
-    def compile(self, num_blocks: int, table: SlotTable) -> tuple[Forward, Forward]:
-        return self._forward, self._forward
+    def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
+        return Passes(self._forward, self._forward)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32)

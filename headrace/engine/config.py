@@ -22,6 +22,7 @@ class EngineConfig:
     context_ttl_s: float = 300.0
     tokenizer: str | None = None
     draft_model: str | None = None
+    mtp: bool = False
     num_gpus: float = 1.0
     gpu_memory_utilization: float = 1.0
     repeatable: bool = False

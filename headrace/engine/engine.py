@@ -35,7 +35,9 @@ class Engine:
         config = self.config = config or EngineConfig()
         runner = self.runner = Runner(folder, config, ranks)
         self.slots = Slots(config.num_slots, runner.info.max_model_len, runner.info.vocab_size)
-        self.cache = CacheManager([Group(runner.num_blocks)], config.num_slots, config.context_ttl_s)
+        self.cache = CacheManager(
+            [Group(runner.num_blocks) for _ in runner.table.groups], config.num_slots, config.context_ttl_s
+        )
         self.scheduler = Scheduler(self.slots, self.cache)
         self.pacer = Pacer(
             config.target_step_ms / 1000, runner.model.even_position, config.max_num_batched_tokens

@@ -42,15 +42,20 @@ class Runner:
         model = self.model = load_model(folder, config, ranks)
         self.draft_model = _load_draft_model(config)
         self.backend, self.device, self._ranks = model.network.backend, model.network.backend.device, ranks
-        self.table = SlotTable(self.device, config.num_slots, model.max_model_len, model.vocab_size)
+        groups = sorted(
+            {group for each in (model, self.draft_model) if each for group in each.network.block_bytes}
+        )
+        self.table = SlotTable(self.device, config.num_slots, model.max_model_len, model.vocab_size, groups)
         self.num_blocks = ranks.least(self._count_blocks(config)) if ranks else self._count_blocks(config)
         if self.num_blocks < 1:
             raise StartupError("The weights leave no memory for the KV cache. Raise --tensor-parallel.")
-        self.logits, self.hidden_states = model.network.compile(self.num_blocks, self.table)
+        sizes = dict.fromkeys(groups, self.num_blocks)
+        self.logits, self.hidden_states, self.drafts = model.network.compile(sizes, self.table)
         if self.draft_model:  # it has a cache of its own, under the same block numbers
-            self._draft_logits, _ = self.draft_model.network.compile(self.num_blocks, self.table)
+            self._draft_logits = self.draft_model.network.compile(sizes, self.table).logits
+            self.drafts = self._run_draft_model
         if config.device == "cuda":
-            for forward in [self.logits] + ([self._run_draft_model] if self.draft_model else []):
+            for forward in filter(None, (self.logits, self.drafts)):
                 sizing.warm_up(forward, self.table)
         tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
         self.info = ModelInfo(
@@ -72,7 +77,8 @@ class Runner:
             if indices:
                 device.scatter(target, np.array(indices, np.int32), np.array(numbers, np.int32))
         for batch in step.draft_passes:
-            device.sample(self._run_draft_model(batch), table, batch, drafting=True)
+            assert self.drafts
+            device.sample(self.drafts(batch), table, batch, drafting=True)
         self._hidden = [self.hidden_states(step.pooled).float()] if step.pooled else []
         self._batch, self._logits = step.batch, self.logits(step.batch) if step.batch else None
 
@@ -116,12 +122,16 @@ class Runner:
             room = sizing.free_bytes(compile_pass, self.table, config.max_num_batched_tokens, share)
         else:
             room = int(self.backend.default_cache_bytes() * share)
-        block_bytes = sum(each.network.block_bytes for each in (self.model, self.draft_model) if each)
+        block_bytes = sum(
+            sum(each.network.block_bytes.values()) for each in (self.model, self.draft_model) if each
+        )
         return min(room // block_bytes, 4 * config.max_num_seqs * self.table.blocks.shape[2])
 
 
 def _load_draft_model(config: EngineConfig) -> Model | None:
     if not config.draft_model:
         return None
+    if config.mtp:
+        raise StartupError("Pass either --draft-model or --mtp.")
     folder = fetch_model(config.draft_model, code=config.trust_remote_code)
     return load_model(folder, replace(config, max_model_len=None, max_num_batched_tokens=DRAFT_ROWS))

@@ -16,9 +16,9 @@ from headrace.models.checkpoint import load_pretrained
 from headrace.models.config import Config
 from headrace.ops import probe
 from headrace.ops.batch import Batch
-from headrace.ops.interface import Forward
+from headrace.ops.interface import Passes
 from headrace.ops.paged import Cache, PagedAttention, default_cache_bytes
-from headrace.ops.table import SlotTable
+from headrace.ops.table import FULL, Retention, SlotTable
 from headrace.ops.torch_device import TorchDevice
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import StartupError
@@ -43,6 +43,7 @@ class Adapter:
     """A model and its back end in one."""
 
     name = "transformers"
+    slot_bytes = 0
 
     def __init__(
         self, folder: Path, config: Config, device: str, dtype: str, max_model_len: int, triton: bool = False
@@ -70,7 +71,7 @@ class Adapter:
             ) from error
         if not agrees:
             raise self._refusal("its logits change under paged attention")
-        self.block_bytes = sum(part.nbytes for cache in self._one_block for part in cache)
+        self.block_bytes = {FULL: sum(cache.keys.nbytes + cache.values.nbytes for cache in self._one_block)}
         if triton:
             self.is_triton = self._triton_agrees(min(max_model_len, _CHECKED_TOKENS))
         if self.is_triton:
@@ -81,12 +82,15 @@ class Adapter:
     def default_cache_bytes(self) -> int:
         return default_cache_bytes(self.device.torch)
 
-    def compile(self, num_blocks: int, table: SlotTable) -> tuple[Forward, Forward]:
+    def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
+        group = table.groups.index(FULL)
         caches = [
-            Cache(*(part.new_empty(num_blocks * BLOCK_SIZE, *part.shape[1:]) for part in cache))
-            for cache in self._one_block
+            Cache(*(x.new_empty(num_blocks[FULL] * BLOCK_SIZE, *x.shape[1:]) for x in (keys, values)), group)
+            for keys, values, _ in self._one_block
         ]
-        return partial(self._forward, caches, table, True), partial(self._forward, caches, table, False)
+        return Passes(
+            partial(self._forward, caches, table, True), partial(self._forward, caches, table, False)
+        )
 
     @torch.no_grad()
     def _forward(self, caches: list[Cache], table: SlotTable, logits: bool, batch: Batch) -> Tensor:
@@ -149,7 +153,7 @@ class Adapter:
         self._model.set_attn_implementation("headrace")
         _attend.set(note)
         self._model(input_ids=ids[:1], use_cache=False)
-        forward, _ = self.compile(2, table := SlotTable(self.device, 2, BLOCK_SIZE, 1))
+        forward = self.compile({FULL: 2}, table := SlotTable(self.device, 2, BLOCK_SIZE, 1)).logits
         for start in (0, 3):
             rows = ids[:, start : start + 3].tolist()
             actual = probe.run(forward, table, [probe.Chunk(row, start, [i]) for i, row in enumerate(rows)])
@@ -159,7 +163,9 @@ class Adapter:
     def _triton_agrees(self, length: int) -> bool:
         ids = [each % self._config.vocab_size for each in range(length)]
         chunk = probe.Chunk(ids, 0, range(_CHECKED_TOKENS // BLOCK_SIZE), length)
-        forward, _ = self.compile(len(chunk.blocks), table := SlotTable(self.device, 1, length, 1))
+        forward = self.compile(
+            {FULL: len(chunk.blocks)}, table := SlotTable(self.device, 1, length, 1)
+        ).logits
         expected, self.is_triton = probe.run(forward, table, [chunk]), True
         try:
             error = (probe.run(forward, table, [chunk]) - expected).norm()

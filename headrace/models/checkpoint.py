@@ -1,7 +1,5 @@
 """Reads tensors from safetensors files, one at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,12 +20,18 @@ _PREFIXES = (
     "language_model.",
 )
 _FIRST_TENSOR = "layers.0.input_layernorm.weight"
+_MOST_MAPPED_BYTES = 64 << 20
+
+Index = tuple[int | slice, ...]
 
 
 class Checkpoint:
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         self._folder, self._device = folder, device
         self._files: dict[str, Path] = {}
+        self._open_path: Path | None = None
+        self._open_file: Any = None
+        self._mapped_bytes = 0
         for file in weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
@@ -54,30 +58,27 @@ class Checkpoint:
         root = min(roots, key=len)  # such as torch.compile's "_orig_mod.model."
         return [root, root.removesuffix("model."), *_PREFIXES]
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        with self._open(name, shape) as tensors:
-            return _unquantized(name, tensors.get_tensor(name))
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if there is no such tensor."""
+        return tuple(self._open(name).get_slice(name).get_shape()) if name in self._files else None
 
-    def read_slices(self, name: str, shape: tuple[int, ...], axis: int, slices: list[slice]) -> torch.Tensor:
-        """Only these parts of a tensor of `shape`, joined along `axis`."""
-        whole_axes = (slice(None),) * axis
-        with self._open(name, shape) as tensors:
-            stored = tensors.get_slice(name)
-            return torch.cat([_unquantized(name, stored[(*whole_axes, part)]) for part in slices], axis)
-
-    @contextmanager
-    def _open(self, name: str, shape: tuple[int, ...]) -> Iterator[Any]:
-        """The tensor's file. The kernels trust the config's sizes, so each tensor is checked against them."""
-        if name not in self._files:
+    def read(self, name: str, *shape: int, part: Index = ()) -> torch.Tensor:
+        """Reads no more than `part`. The kernels trust the config's sizes, so `shape` is checked."""
+        if (stored_shape := self.shape(name)) is None:
             raise StartupError(f"The weights in {self._folder} have no tensor {name}.")
-        # Opened anew each time, so that the pages already packed do not stay mapped.
-        with safe_open(self._files[name], "pt", self._device) as tensors:
-            stored_shape = tuple(tensors.get_slice(name).get_shape())
-            if stored_shape != shape:
-                raise StartupError(
-                    f"Tensor {name} has shape {stored_shape}, but config.json implies {shape}."
-                )
-            yield tensors
+        if stored_shape != shape:
+            raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {shape}.")
+        file = self._open(name)
+        tensor = _unquantized(name, file.get_slice(name)[part] if part else file.get_tensor(name))
+        self._mapped_bytes += tensor.nbytes
+        return tensor.contiguous()
+
+    def _open(self, name: str) -> Any:
+        """The tensor's file. Opening one parses its whole header, but pages stay mapped while it is open."""
+        if self._files[name] != self._open_path or self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open_path, self._mapped_bytes = self._files[name], 0
+            self._open_file = safe_open(self._open_path, "pt", self._device)
+        return self._open_file
 
 
 def _unquantized(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,26 +1,15 @@
-"""The fused decoder: the dense Llama-like families, written once against `Ops`."""
+"""The fused decoder: an embedding, the layers that a family names, and a head."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
-
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import FAMILIES, Config, layer_types, option, rotary_table
-from headrace.ops.interface import Backend, Cache, Forward, Heads, Ops, Rows, Weights
-from headrace.ops.table import SlotTable
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Weights
-    qkv: Weights
-    heads: Heads
-    attention_out: Weights
-    attention_out_norm: Weights | None
-    mlp_norm: Weights
-    gate_up: Weights
-    down: Weights
-    down_norm: Weights | None
+from headrace.models.layers.base import AttentionSublayer, Layer, Pass
+from headrace.models.layers.prediction_head import PredictionHead
+from headrace.models.source import Source
+from headrace.ops.interface import Backend, Cache, Ops, Passes, Rows
+from headrace.ops.parts import Stateful, Weights
+from headrace.ops.table import Retention, SlotTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,99 +19,124 @@ class Decoder:
     layers: list[Layer]
     norm: Weights
     head: Weights
+    num_layer_products: int  # a token's multiplications in the layers' matrices
+    num_head_products: int
+    embedding_scale: float = 1.0
+    front: Layer = ()  # before the first layer
+    num_deep_features: int = 0  # so many of the first layers are followed by an image's further features
+    logits_norm: Weights | None = None  # in place of `norm`, where the logits are scaled
+    logit_cap: float = 0.0
+    prediction_head: PredictionHead | None = None
 
-    def forward(self, ops: Ops, caches: list[Cache], logits: bool = True) -> Rows:
+    def forward(self, ops: Ops, caches: dict[Stateful, Cache], logits: bool = True) -> Rows:
         """Logits or final hidden states, for the batch's output rows."""
-        x = ops.embed(self.embedding)  # [rows, hidden]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            queries = ops.project_qkv(x, layer.attention_norm, layer.qkv, layer.heads, cache)
-            if layer is self.layers[-1]:  # the other rows had only their keys and values left to give
-                x, queries = ops.keep_outputs(x, queries)
-            attended = ops.attend(queries, layer.heads, cache)
-            x = ops.add_linear(x, attended, layer.attention_out, layer.attention_out_norm)
-            gated = ops.gated_linear(x, layer.mlp_norm, layer.gate_up)
-            x = ops.add_linear(x, gated, layer.down, layer.down_norm)
-        return ops.project_output(x, self.norm, self.head if logits else None)
+        needs_all_rows = self.prediction_head or self.num_deep_features >= len(self.layers)
+        run = Pass(ops, caches, None if needs_all_rows else self.cached_parts[-1])
+        x = self._embed(ops)  # [rows, hidden]
+        for depth, layer in enumerate([self.front, *self.layers]):
+            for sublayer in layer:
+                x = sublayer(run, x)
+            if 0 < depth <= self.num_deep_features:
+                x = ops.insert_embeddings(x, depth)
+        if self.prediction_head:
+            self.prediction_head.follow(run, self._embed(ops), ops.normalize(x, self.norm))
+        (x,) = run.keep_outputs(x)
+        if not logits:
+            return ops.project_output(x, self.norm, None)
+        norm = self.norm if self.logits_norm is None else self.logits_norm
+        return ops.project_output(x, norm, self.head, self.logit_cap)
+
+    def draft(self, ops: Ops, caches: dict[Stateful, Cache]) -> Rows:
+        """The prediction head's logits."""
+        assert self.prediction_head
+        run = Pass(ops, caches)
+        (x,) = run.keep_outputs(self.prediction_head.draft(run, self._embed(ops)))
+        return ops.project_output(x, self.prediction_head.norm, self.head, self.logit_cap)
+
+    def _embed(self, ops: Ops) -> Rows:
+        return ops.insert_embeddings(ops.embed(self.embedding, self.embedding_scale))
 
     @property
-    def block_bytes(self) -> int:
-        return self.backend.block_bytes * len(self.layers)
+    def cached_parts(self) -> list[Stateful]:
+        parts = [each.cached for layer in self.layers for each in layer if each.cached]
+        head = self.prediction_head
+        return [*parts, head.saved, head.attention.heads] if head else parts
 
-    def compile(self, num_blocks: int, table: SlotTable) -> tuple[Forward, Forward]:
-        """The passes for logits and for hidden states, over one new cache."""
-        caches = [self.backend.allocate_cache(num_blocks) for _ in self.layers]
-        return (
-            self.backend.compile(lambda ops: self.forward(ops, caches), table, is_hot=True),
-            self.backend.compile(lambda ops: self.forward(ops, caches, logits=False), table),
+    @property
+    def block_bytes(self) -> dict[Retention, int]:
+        """For each group of layers."""
+        totals = Counter[Retention]()
+        for part in self.cached_parts:
+            totals[part.retention] += self.backend.block_bytes(part)
+        return dict(sorted(totals.items()))
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(map(self.backend.slot_bytes, self.cached_parts))
+
+    @property
+    def even_position(self) -> float:
+        """The position at which a token's attention takes as many multiplications as its matrix products."""
+        heads = [each.heads for layer in self.layers for each in layer if isinstance(each, AttentionSublayer)]
+        per_position = sum(each.num_heads * (each.size + each.value_size) for each in heads)
+        return self.num_layer_products / max(per_position, 1)
+
+    @property
+    def draft_share(self) -> float:
+        """The weights that a pass of the prediction head reads, over those of the model's."""
+        assert self.prediction_head
+        whole = self.num_layer_products + self.num_head_products
+        return (self.prediction_head.num_products + self.num_head_products) / whole
+
+    def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
+        """Over one new cache."""
+        backend = self.backend
+        caches = {
+            part: backend.allocate_cache(part, num_blocks[part.retention], table)
+            for part in self.cached_parts
+        }
+        return Passes(
+            backend.compile(partial(self.forward, caches=caches), table, is_hot=True),
+            backend.compile(partial(self.forward, caches=caches, logits=False), table),
+            backend.compile(partial(self.draft, caches=caches), table, is_hot=True)
+            if self.prediction_head
+            else None,
         )
 
+    def sample(self) -> "Decoder":
+        """With the first layer, and the last of each kind."""
+        last = {tuple(each.kind for each in layer): index for index, layer in enumerate(self.layers)}
+        return replace(self, layers=[self.layers[index] for index in sorted({0, *last.values()})])
 
-def load_decoder(config: Config, checkpoint: Checkpoint, backend: Backend, max_model_len: int) -> Decoder:
-    family = FAMILIES[config.model_type]
-    hidden, inner, head_size = config.hidden_size, config.intermediate_size, config.head_dim
-    q_size, kv_size = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
-    qkv, gate_up = (
-        {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size},
-        {"gate_proj": inner, "up_proj": inner},
-    )
-    if family.merged:
-        qkv, gate_up = {"qkv_proj": q_size + 2 * kv_size}, {"gate_up_proj": 2 * inner}
-    attention_bias, mlp_bias = option(config, "attention_bias", False), option(config, "mlp_bias", False)
-    kinds = layer_types(config)
-    rotary = {kind: backend.load_rotary(rotary_table(config, kind, max_model_len)) for kind in set(kinds)}
 
-    def read(name: str, *shape: int) -> torch.Tensor:
-        return checkpoint.read(checkpoint.find(name), *shape)
-
-    def norm(*names: str, size: int = hidden) -> Weights:
-        weight = torch.cat([read(f"{name}.weight", size) for name in names])
-        return backend.load_norm(weight.float() + 1 if family.gemma else weight)
-
-    def matrix(prefix: str, inputs: int, outputs: dict[str, int], bias: bool, gated: bool = False) -> Weights:
-        """The named projections of one input, stacked."""
-        parts = {prefix + name: size for name, size in outputs.items()}
-        weights = [read(f"{name}.weight", size, inputs) for name, size in parts.items()]
-        biases = [read(f"{name}.bias", size) for name, size in parts.items() if bias]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return backend.load_matrix(weight, torch.cat(biases) if biases else None, gated)
-
-    def layer(prefix: str, kind: str) -> Layer:
-        attention, mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."
-        after_attention, branches = norm(f"{prefix}.post_attention_layernorm"), family.branch_norms
-        head_norms = (f"{attention}q_norm", f"{attention}k_norm")
-        return Layer(
-            attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=matrix(attention, hidden, qkv, attention_bias or family.qkv_bias),
-            heads=Heads(
-                rotary=rotary[kind],
-                window=config.sliding_window if kind == "sliding_attention" else 0,
-                norms=norm(*head_norms, size=head_size) if family.head_norms else None,
-            ),
-            attention_out=matrix(attention, q_size, {"o_proj": hidden}, attention_bias),
-            attention_out_norm=after_attention if branches else None,
-            mlp_norm=norm(f"{prefix}.pre_feedforward_layernorm") if branches else after_attention,
-            gate_up=matrix(mlp, hidden, gate_up, mlp_bias, gated=True),
-            down=matrix(mlp, inner, {"down_proj": hidden}, mlp_bias),
-            down_norm=norm(f"{prefix}.post_feedforward_layernorm") if branches else None,
-        )
-
-    embedding_name, head_name = _vocabulary_matrices(config, checkpoint)
-    head = embedding = matrix("", hidden, {embedding_name: config.vocab_size}, bias=False)
+def assemble(source: Source, layers: list[Layer], prediction_head: PredictionHead | None = None) -> Decoder:
+    """Adds the embedding, the last norm and the head."""
+    config = source.config
+    num_products = sum(source.products) - (prediction_head.num_products if prediction_head else 0)
+    embedding_name, head_name = _vocabulary_matrices(source)
+    head = embedding = source.matrix(source.projection(embedding_name, config.vocab_size, config.hidden_size))
     if head_name != embedding_name:
-        head = matrix("", hidden, {head_name: config.vocab_size}, bias=False)
-    layers = [layer(f"layers.{i}", kind) for i, kind in enumerate(kinds)]
-    return Decoder(backend, embedding, layers, norm("norm"), head)
+        head = source.matrix(source.projection(head_name, config.vocab_size, config.hidden_size))
+    return Decoder(
+        backend=source.backend,
+        embedding=embedding,
+        layers=layers,
+        norm=source.norm("norm"),
+        head=head,
+        num_layer_products=num_products,
+        num_head_products=config.vocab_size * config.hidden_size,
+        prediction_head=prediction_head,
+    )
 
 
-def _vocabulary_matrices(config: Config, checkpoint: Checkpoint) -> tuple[str, str]:
+def _vocabulary_matrices(source: Source) -> tuple[str, str]:
     """The embedding's name and the head's. Tied ones may be under either; two that differ are untied."""
-    if not config.tie_word_embeddings:
+    if not source.config.tie_word_embeddings:
         return "embed_tokens", "lm_head"
-    embedding, head = checkpoint.find("embed_tokens.weight"), checkpoint.find("lm_head.weight")
-    if head not in checkpoint:
+    if "lm_head.weight" not in source:
         return "embed_tokens", "embed_tokens"
-    if embedding not in checkpoint:
+    if "embed_tokens.weight" not in source:
         return "lm_head", "lm_head"
-    shape = config.vocab_size, config.hidden_size
-    are_equal = checkpoint.read(embedding, *shape).equal(checkpoint.read(head, *shape))
-    return "embed_tokens", "embed_tokens" if are_equal else "lm_head"
+    shape = source.config.vocab_size, source.config.hidden_size
+    embedding, head = source.read("embed_tokens.weight", *shape), source.read("lm_head.weight", *shape)
+    return "embed_tokens", "embed_tokens" if head.is_meta or embedding.equal(head) else "lm_head"

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from headrace.models import self_check
+from headrace.models.blank import build_blank
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Config, even_position, is_fused, read_config, read_geometry
-from headrace.models.decoder import Decoder, load_decoder
+from headrace.models.config import Config, is_fused, read_config
+from headrace.models.decoder import Decoder
+from headrace.models.families import load_decoder
 from headrace.models.files import weight_files
-from headrace.models.sharding import Shard, shard_config
-from headrace.ops.reference import ReferenceBackend
+from headrace.models.sharding import WHOLE, Shard
+from headrace.models.source import Source
+from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.select import require_triton, select_backend, torch_dtype
 from headrace.protocol.errors import StartupError
 
@@ -40,24 +43,32 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
     max_model_len = config.max_model_len or context
     if max_model_len > context:
         raise StartupError(f"--max-model-len {max_model_len} is above the model's context of {context}.")
-    fused = is_fused(description) and config.backend != "transformers"
+    if ranks:
+        check_divisible(description, ranks.size)
+    network = (
+        _load_fused(folder, description, config, max_model_len, ranks)
+        if ranks or (is_fused(description) and config.backend != "transformers")
+        else _load_adapted(folder, description, config, max_model_len)
+    )
     return Model(
-        network=_load_fused(folder, description, config, max_model_len, ranks)
-        if fused or ranks
-        else _load_adapted(folder, description, config, max_model_len),
+        network=network,
         vocab_size=text.vocab_size,
         max_model_len=max_model_len,
-        even_position=even_position(text) if fused else _UNSTATED_CONTEXT,
+        even_position=network.even_position if isinstance(network, Decoder) else _UNSTATED_CONTEXT,
         weight_bytes=sum(file.stat().st_size for file in weight_files(folder)),
     )
 
 
+def check_divisible(model: Config, num_ranks: int) -> None:
+    if not is_fused(model):
+        raise StartupError(f"--tensor-parallel needs the fused decoder, which cannot run {model.model_type}.")
+    build_blank(model, Shard(0, num_ranks))
+
+
 def _load_fused(
-    folder: Path, whole: Config, config: "EngineConfig", max_model_len: int, ranks: "Ranks | None"
+    folder: Path, model: Config, config: "EngineConfig", max_model_len: int, ranks: "Ranks | None"
 ) -> Decoder:
-    model = shard_config(whole, ranks.size) if ranks else whole
     backend = select_backend(
-        read_geometry(model),
         backend="reference"
         if ranks and (config.backend, config.device) == ("auto", "cpu")
         else config.backend,
@@ -69,9 +80,10 @@ def _load_fused(
         max_rows=config.max_num_batched_tokens,
         repeatable=config.repeatable,
     )
-    checkpoint = Shard(folder, whole, ranks.rank, ranks.size) if ranks else Checkpoint(folder, config.device)
+    shard = Shard(ranks.rank, ranks.size) if ranks else WHOLE
+    checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
     try:
-        decoder = load_decoder(model, checkpoint, backend, max_model_len)
+        decoder = load_decoder(Source(model, checkpoint, backend, max_model_len, shard, config.mtp))
     except torch.OutOfMemoryError:
         raise StartupError("The weights do not fit the GPU. Raise --tensor-parallel.") from None
     if backend.is_triton:
@@ -87,8 +99,9 @@ def _load_fused(
 def _load_adapted(folder: Path, model: Config, config: "EngineConfig", max_model_len: int) -> "Adapter":
     from headrace.models.adapter import Adapter  # transformers' modeling code takes seconds to import
 
-    if config.quantize or config.backend not in ("auto", "cuda", "transformers"):
+    if config.mtp or config.quantize or config.backend not in ("auto", "cuda", "transformers"):
         flag = f"--quantize {config.quantize}" if config.quantize else f"--backend {config.backend}"
+        flag = "--mtp" if config.mtp else flag
         raise StartupError(
             f"{flag} needs the fused decoder; this {model.model_type} model runs on transformers."
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.models.decoder import Decoder
 from headrace.ops import probe
 from headrace.ops.interface import Device
-from headrace.ops.reference import ReferenceBackend
+from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.table import STATE, SlotTable
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def as_reference(decoder: Decoder) -> Decoder:
     """On the same weights."""
     fast = decoder.backend
     assert isinstance(fast, ReferenceBackend)
-    return replace(decoder, backend=ReferenceBackend(fast.geometry, str(fast.device.torch), fast.dtype))
+    return replace(decoder, backend=ReferenceBackend(str(fast.device.torch), fast.dtype))
 
 
 def passes(decoder: Decoder, max_model_len: int) -> bool:

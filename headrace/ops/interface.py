@@ -1,7 +1,7 @@
 """What a back end provides. Weights, caches and activations are its own types, opaque to the decoder."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -97,6 +97,14 @@ class Ops(Protocol):
 
 # Queues a pass. Its result, [output rows, size] in any float format, is valid until the next is queued.
 Forward = Callable[[Batch], torch.Tensor]
+
+
+class Passes(NamedTuple):
+    """A model's, over one cache."""
+
+    logits: Forward
+    hidden_states: Forward
+    drafts: Forward | None = None  # its prediction head's logits
 
 
 class Device(Protocol):

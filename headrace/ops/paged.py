@@ -73,6 +73,7 @@ class PagedAttention:
         window: int,
         cap: float,
         sinks: Tensor | None = None,
+        hides_first: bool = False,
     ) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
         runs = (rows.split(self._counts) for rows in (out, queries, self.positions, self._slots))
@@ -83,6 +84,8 @@ class PagedAttention:
             seen = torch.arange(first, end, device=positions.device)
             distances = positions[:, None] - seen
             visible = (distances >= 0) & (distances < (window or end))
+            if hides_first:
+                visible &= (seen > 0) | (distances == 0)
             context = self.places(cache.group, seen, slots[0])
             keys, values = (
                 part[context].transpose(0, 1).to(run.dtype) for part in (cache.keys, cache.values)

@@ -39,6 +39,7 @@ class Heads:
     # Latent attention has one key head, and a value is the last so many numbers of its key. They are
     # cached once, and `key_norm` covers them alone.
     latent_size: int = 0
+    hides_first: bool = False  # position 0 is seen only by itself: a prediction head has no input there
 
     @property
     def value_size(self) -> int:

@@ -7,8 +7,8 @@ import torch
 
 from headrace.ops.cpu import native
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Backend, Geometry
-from headrace.ops.reference import ReferenceBackend
+from headrace.ops.interface import Backend
+from headrace.ops.reference.backend import ReferenceBackend
 from headrace.protocol.errors import StartupError
 
 _TORCH_DTYPES = ("float32", "float16", "bfloat16")
@@ -30,7 +30,6 @@ def require_triton(device: str) -> None:
 
 
 def select_backend(
-    geometry: Geometry,
     *,
     backend: str,
     device: str,
@@ -55,10 +54,10 @@ def select_backend(
         from headrace.ops.cuda.backend import CudaBackend
 
         torch.set_num_threads(num_threads)
-        return CudaBackend(geometry, device, torch_dtype(backend, device, dtype), repeatable, max_rows)
+        return CudaBackend(device, torch_dtype(backend, device, dtype), repeatable, max_rows)
     if backend == "reference":
         torch.set_num_threads(num_threads)
-        return ReferenceBackend(geometry, device, torch_dtype(backend, device, dtype))
+        return ReferenceBackend(device, torch_dtype(backend, device, dtype))
 
     if not variants:
         raise StartupError("The cpu back end was not built. Install a C++ compiler, then Headrace again.")
@@ -67,6 +66,4 @@ def select_backend(
     if variant not in ("auto", *variants):
         raise StartupError(f"This machine cannot run the {variant} kernels; it runs {', '.join(variants)}.")
     torch.set_num_threads(1)  # torch's idle workers spin, on the cores that the kernels need
-    return CpuBackend(
-        geometry, list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows
-    )
+    return CpuBackend(list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows)

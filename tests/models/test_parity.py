@@ -18,8 +18,6 @@ from tests.engine.driving import (
     run,
 )
 from tests.models.parity import (
-    ADAPTED,
-    SHAPES,
     TOLERANCE,
     assert_close,
     forward_in_pieces,
@@ -27,6 +25,7 @@ from tests.models.parity import (
     runner_results,
     transformers_results,
 )
+from tests.models.shapes import ADAPTED, SHAPES
 from tests.tiny_models import save_tiny_model
 
 
@@ -60,7 +59,7 @@ def test_the_adapter_matches_transformers(tmp_path, name):
 
 
 def test_the_adapter_batches_and_uses_the_prefix_cache(tmp_path):
-    engine = make_engine(save_tiny_model(tmp_path, **ADAPTED["mixtral"]), max_num_batched_tokens=50)
+    engine = make_engine(save_tiny_model(tmp_path, **ADAPTED["phimoe"]), max_num_batched_tokens=50)
     sequences = [make_sequence(str(i), random_ids(70) + random_ids(5, i), 6, temperature=0) for i in range(3)]
     assert run(engine, *sequences).widest_step == 3
     assert [each.num_cached_tokens for each in sequences] == [0, 64, 64]

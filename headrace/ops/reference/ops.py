@@ -71,9 +71,8 @@ class ReferenceOps:
         self._paged.write(cache.keys, keys, cache.group)
 
     def attend(self, queries: Tensor, heads: Heads, cache: Cache) -> Tensor:
-        return self._paged.attend(queries, cache, heads.scale, heads.window, heads.cap, heads.sinks).flatten(
-            1
-        )
+        options = heads.scale, heads.window, heads.cap, heads.sinks, heads.hides_first
+        return self._paged.attend(queries, cache, *options).flatten(1)
 
     def recur(self, x: Tensor, net: DeltaNet, cache: delta_net.StateCache) -> Tensor:
         return delta_net.recur(x, net, cache, self._batch, self._table)

@@ -1,0 +1,53 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with a clamped activation."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from headrace.models.decoder import Decoder, assemble
+from headrace.models.layers.attention import load_attention
+from headrace.models.layers.base import Layer
+from headrace.models.layers.experts import Mixture, load_experts, load_router
+from headrace.models.sharding import span
+from headrace.models.source import Source
+from headrace.ops.parts import Activation, Expert
+from headrace.ops.reference.weights import CLAMP_LIMIT, CLAMP_SLOPE
+from headrace.protocol.errors import StartupError
+
+
+def load(model: Source) -> Decoder:
+    config = model.config
+    if (config.swiglu_limit, config.swiglu_alpha) != (CLAMP_LIMIT, CLAMP_SLOPE):
+        raise StartupError(
+            f"gpt_oss needs a swiglu_limit of {CLAMP_LIMIT} and a swiglu_alpha of {CLAMP_SLOPE}."
+        )
+    return assemble(model, list(map(_load_layer, model.layers(), config.layer_types)))
+
+
+def _load_layer(layer: Source, layer_type: str) -> Layer:
+    config, count, bias = layer.config, layer.config.num_local_experts, layer.config.attention_bias
+    window = layer.window(layer_type)
+    attention = load_attention(layer, layer.rotary(), window=window, qkv_bias=bias, out_bias=bias, sinks=True)
+    router = load_router(layer.under("mlp.router"), count, config.num_experts_per_tok)
+    router = replace(router, bias=layer.backend.load_vector(layer.read("mlp.router.bias", count)))
+    source = layer.under("mlp.experts")
+    experts = load_experts(source, router, partial(_read_expert, source), "intermediate_size")
+    return attention, Mixture(
+        layer.norm("post_attention_layernorm"), router, experts, Activation.CLAMPED_SILU
+    )
+
+
+def _read_expert(source: Source, number: int, width: int, own: range) -> Expert:
+    """Matrices are stored as [expert, inputs, outputs], and the gate's outputs alternate with the up ones."""
+    count, hidden = source.config.num_local_experts, source.config.hidden_size
+    gate_up = source.read(
+        "gate_up_proj", count, hidden, 2 * width, part=(number, slice(None), span(own, 2))
+    ).T
+    gate_up_bias = source.read("gate_up_proj_bias", count, 2 * width, part=(number, span(own, 2)))
+    return Expert(
+        gate_up=torch.cat([gate_up[0::2], gate_up[1::2]]),
+        down=source.read("down_proj", count, width, hidden, part=(number, span(own))).T.contiguous(),
+        gate_up_bias=torch.cat([gate_up_bias[0::2], gate_up_bias[1::2]]),
+        down_bias=source.read("down_proj_bias", count, hidden, part=(number,)) * (source.shard.rank == 0),
+    )

@@ -1,0 +1,136 @@
+"""A mixture of experts. Every rank has a part of the width of every expert, so all have equal work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from headrace.models.layers.base import Pass, Sublayer
+from headrace.models.layers.mlp import Gated, load_gated
+from headrace.models.sharding import span
+from headrace.models.source import Source
+from headrace.ops.interface import Rows
+from headrace.ops.parts import Activation, Expert, Router, Weights
+from headrace.protocol.errors import StartupError
+
+# From an expert's number, the whole width, and this rank's share of it.
+ReadExpert = Callable[[int, int, range], Expert]
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Mixture(Sublayer):
+    norm: Weights
+    router: Router
+    experts: Weights
+    activation: Activation
+    shared: Gated | None = None  # an expert that every token takes
+    shared_gate: Weights | None = None  # its sigmoid is that one's weight
+
+    def __call__(self, run: Pass, x: Rows) -> Rows:
+        ops = run.ops
+        normed = ops.normalize(x, self.norm)
+        mixed = ops.mix_experts(
+            normed, None, ops.route(normed, None, self.router), self.experts, self.activation
+        )
+        if self.shared:
+            shared = self.shared(ops, normed)
+            if self.shared_gate is not None:
+                shared = ops.gate(shared, ops.linear(normed, None, self.shared_gate), Activation.SIGMOID)
+            mixed = ops.add(mixed, shared)
+        return ops.add(x, ops.total(mixed))
+
+
+def load_router(source: Source, num_experts: int, top_k: int, renormalize: bool = True) -> Router:
+    """With a softmax over the experts."""
+    if not 0 < top_k <= num_experts:
+        raise StartupError(f"The config gives each token {top_k} of {num_experts} experts.")
+    matrix = source.read("weight", num_experts, source.config.hidden_size)
+    return Router(source.backend.load_vector(matrix), num_experts, top_k, renormalize=renormalize)
+
+
+def load_experts(
+    source: Source, router: Router, read: ReadExpert | None = None, field: str = "moe_intermediate_size"
+) -> Weights:
+    """`field` is where the config states their width. By default, they have transformers' usual names."""
+    width = getattr(source.config, field)
+    own, reader = source.shard.divide(width, field), read or usual_experts(source, router.num_experts)
+    source.products.append(router.top_k * 3 * len(own) * source.config.hidden_size)
+    return source.backend.load_experts(router.num_experts, lambda number: reader(number, width, own))
+
+
+def usual_experts(source: Source, count: int) -> ReadExpert:
+    return stacked_experts(source, count) if "gate_up_proj" in source else split_experts(source)
+
+
+def split_experts(
+    source: Source, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> ReadExpert:
+    """Three tensors for each expert."""
+    hidden = source.config.hidden_size
+
+    def read(number: int, width: int, own: range) -> Expert:
+        halves = [
+            source.projection(f"{number}.{name}", width, hidden, span(own)).weight for name in (gate, up)
+        ]
+        return Expert(
+            torch.cat(halves), source.read(f"{number}.{down}.weight", hidden, width, part=(_ALL, span(own)))
+        )
+
+    return read
+
+
+def stacked_experts(
+    source: Source, count: int, gate_up: str = "gate_up_proj", down: str = "down_proj"
+) -> ReadExpert:
+    """Two tensors for all the experts. Qwen3-VL's are published as [expert, inputs, outputs]."""
+    hidden = source.config.hidden_size
+
+    def read(number: int, width: int, own: range) -> Expert:
+        shapes = (
+            source.checkpoint.shape(source.stored_name(gate_up)),
+            source.checkpoint.shape(source.stored_name(down)),
+        )
+        is_transposed = shapes == ((count, hidden, 2 * width), (count, width, hidden))
+
+        def part(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> torch.Tensor:
+            if is_transposed:
+                return source.read(name, count, inputs, outputs, part=(number, columns, rows)).T.contiguous()
+            return source.read(name, count, outputs, inputs, part=(number, rows, columns))
+
+        halves = [part(gate_up, 2 * width, hidden, span(own, 1, start), _ALL) for start in (0, width)]
+        return Expert(torch.cat(halves), part(down, hidden, width, _ALL, span(own)))
+
+    return read
+
+
+def load_mixture(layer: Source, renormalize: bool) -> Mixture:
+    """Qwen's."""
+    config = layer.config
+    router = load_router(layer.under("mlp.gate"), config.num_experts, config.num_experts_per_tok, renormalize)
+    experts = load_experts(layer.under("mlp.experts"), router)
+    return Mixture(layer.norm("post_attention_layernorm"), router, experts, layer.activation)
+
+
+def load_grouped_mixture(layer: Source) -> Mixture:
+    """DeepSeek's: sigmoid scores, a choice among the best groups of experts, and a shared expert."""
+    config, gate, load_vector = layer.config, layer.under("mlp.gate"), layer.backend.load_vector
+    count, top_k = config.n_routed_experts, config.num_experts_per_tok
+    num_groups, top_groups = config.n_group or 1, config.topk_group or 1
+    group_size, rest = divmod(count, num_groups)
+    if rest or group_size < 2 or top_groups > num_groups or top_k > top_groups * group_size:
+        raise StartupError(
+            f"A token cannot take {top_k} of {count} experts from {top_groups} of {num_groups} groups."
+        )
+    router = replace(
+        load_router(gate, count, top_k, bool(config.norm_topk_prob)),
+        sigmoid=True,
+        choice_bias=load_vector(gate.read("e_score_correction_bias", count)),
+        num_groups=num_groups,
+        top_groups=top_groups,
+        scales=load_vector(torch.full((count,), float(config.routed_scaling_factor))),
+    )
+    experts, shared = load_experts(layer.under("mlp.experts"), router), None
+    if width := config.moe_intermediate_size * config.n_shared_experts:
+        shared = load_gated(layer.under("mlp.shared_experts"), width, "moe_intermediate_size")
+    return Mixture(layer.norm("post_attention_layernorm"), router, experts, layer.activation, shared)

@@ -1,0 +1,125 @@
+"""Where a family's layers get their weights: a rank's share of a checkpoint, loaded on a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.models.checkpoint import Checkpoint, Index
+from headrace.models.rotary import rotary_table
+from headrace.models.sharding import WHOLE, Shard
+from headrace.ops.interface import Backend
+from headrace.ops.parts import Activation, Weights
+
+if TYPE_CHECKING:
+    from headrace.models.config import Config
+
+_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
+_ALL = slice(None)
+
+
+def read_activation(config: "Config") -> Activation | None:
+    """None for one that has no kernel. A converted config can keep a field that its class never reads."""
+    is_renamed = hasattr(type(config), "hidden_activation")
+    return _ACTIVATIONS.get(config.hidden_activation if is_renamed else config.hidden_act)
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+    def take(self, rows: Tensor | slice) -> "Projection":
+        return Projection(self.weight[rows], None if self.bias is None else self.bias[rows])
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Names are those of a bare text model, under `prefix`. Shapes are those of the whole model."""
+
+    config: "Config"
+    checkpoint: Checkpoint
+    backend: Backend
+    max_model_len: int
+    shard: Shard = WHOLE
+    wants_prediction_head: bool = False
+    prefix: str = ""
+    norm_offset: float = 0.0  # 1 where a norm multiplies by one plus its weight
+    epsilon_factor: float = 1.0
+    # All the sources of one model share these.
+    products: list[int] = field(default_factory=list)  # a token's multiplications in each matrix so far
+    _rotaries: dict[str, Weights] = field(default_factory=dict)
+
+    def under(self, name: str) -> "Source":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def layers(self) -> list["Source"]:
+        return [self.under(f"layers.{index}") for index in range(self.config.num_hidden_layers)]
+
+    @property
+    def activation(self) -> Activation:
+        activation = read_activation(self.config)
+        assert activation is not None
+        return activation
+
+    def __contains__(self, name: str) -> bool:
+        return self.stored_name(name) in self.checkpoint
+
+    def stored_name(self, name: str) -> str:
+        return self.checkpoint.find(self.prefix + name)
+
+    def read(self, name: str, *shape: int, part: Index = ()) -> Tensor:
+        return self.checkpoint.read(self.stored_name(name), *shape, part=part)
+
+    def norm(self, name: str, size: int | None = None, epsilon: float | None = None) -> Weights:
+        weight = self.read(f"{name}.weight", size or self.config.hidden_size)
+        return self.norm_of(weight.float() + self.norm_offset, epsilon)
+
+    def norm_of(self, weight: Tensor, epsilon: float | None = None) -> Weights:
+        return self.backend.load_norm(weight, epsilon or self.config.rms_norm_eps * self.epsilon_factor)
+
+    def projection(
+        self, name: str, outputs: int, inputs: int, rows: slice = _ALL, bias: bool = False
+    ) -> Projection:
+        weight = self.read(f"{name}.weight", outputs, inputs, part=(rows,))
+        return Projection(weight, self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None)
+
+    def matrix(self, *projections: Projection, gated: bool = False) -> Weights:
+        """Projections of one input, stacked."""
+        weights = [each.weight for each in projections]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self.products.append(weight.numel())
+        if all(each.bias is None for each in projections):
+            return self.backend.load_matrix(weight, None, gated)
+        biases = [
+            each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias
+            for each in projections
+        ]
+        return self.backend.load_matrix(weight, torch.cat(biases), gated)
+
+    def summed_matrix(self, name: str, inputs: int, columns: slice, bias: bool = False) -> Weights:
+        """Back to the hidden size. The ranks' results are summed, so only the first adds the bias."""
+        hidden = self.config.hidden_size
+        weight = self.read(f"{name}.weight", hidden, inputs, part=(_ALL, columns))
+        adds_bias = bias and self.shard.rank == 0
+        return self.matrix(Projection(weight, self.read(f"{name}.bias", hidden) if adds_bias else None))
+
+    def rotary(
+        self,
+        layer_type: str = "full_attention",
+        is_partial: bool = False,
+        axes: Callable[[int], Tensor] | None = None,
+    ) -> Weights:
+        """One for each type of layer. `axes` takes the number of frequencies."""
+        if layer_type not in self._rotaries:
+            table = rotary_table(self.config, layer_type, is_partial, self.max_model_len)
+            self._rotaries[layer_type] = self.backend.load_rotary(
+                table, axes(table.shape[1] // 2) if axes else None
+            )
+        return self._rotaries[layer_type]
+
+    def window(self, layer_type: str = "sliding_attention") -> int:
+        """0 for a layer that sees the whole context."""
+        window = self.config.sliding_window if layer_type == "sliding_attention" else None
+        return window if window and window < self.max_model_len else 0
