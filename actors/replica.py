@@ -10,6 +10,7 @@ from ray import serve
 from headrace.actors.downloads import download_for_replica
 from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
+from headrace.models.overrides import with_overrides
 from headrace.protocol.errors import UnavailableError
 from headrace.settings import Settings
 from headrace.streams.store import Store
@@ -35,6 +36,7 @@ class ReplicaActor:
         from headrace.text.loading import load_text
 
         folder = fetch_model(settings.model, code=settings.trust_remote_code, revision=settings.revision)
+        folder = with_overrides(folder, settings.hf_overrides)
         device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
         if ray.get_gpu_ids() and device == "cpu":
             logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")

@@ -36,7 +36,15 @@ _ENVIRONMENT = {
 }
 _UNLIMITED = 100_000  # the router's queue is the bound
 
-_OF_THE_MODEL = {"model", "revision", "tokenizer", "quantize", "max_model_len", "kv_cache_tokens"}
+_OF_THE_MODEL = {
+    "model",
+    "revision",
+    "hf_overrides",
+    "tokenizer",
+    "quantize",
+    "max_model_len",
+    "kv_cache_tokens",
+}
 
 
 def live_nodes() -> list[dict[str, float]]:

@@ -4,15 +4,23 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, JsonValue, SecretStr
 from pydantic_core import from_json
 from pydantic_settings import NoDecode
 
 from headrace.protocol.options import Options
 
-JsonOptions = Annotated[
-    Options, NoDecode, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
-]
+
+def _from_json(value: Any) -> Any:
+    try:
+        return from_json(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+
+
+_FROM_JSON = BeforeValidator(_from_json)
+JsonOptions = Annotated[Options, NoDecode, _FROM_JSON]
+JsonObject = Annotated[dict[str, JsonValue], NoDecode, _FROM_JSON]
 _SPLIT = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
 Hosts = Annotated[list[str], NoDecode, _SPLIT]
 

@@ -17,6 +17,7 @@ from headrace.setting_types import (
     SUFFIXED_OR_AUTO,
     Dtype,
     Hosts,
+    JsonObject,
     JsonOptions,
     Key,
     Keys,
@@ -43,6 +44,8 @@ class Settings(BaseSettings):
     """A Hugging Face Hub id, or a folder."""
     revision: str | None = Field(None, min_length=1)
     """A branch, tag or commit of --model on the Hub. Default: main, as it was when it was cached."""
+    hf_overrides: JsonObject = Field(default_factory=dict)
+    """Changes to the config.json of --model, as JSON, such as YaRN for a longer context."""
     served_model_name: str | None = None
     """The model's name in requests and replies. Default: the value of --model."""
     tokenizer: str | None = None

@@ -1,5 +1,6 @@
 """vLLM's settings. Each is one of ours by another name, changes no answer, or is refused by name."""
 
+import json
 import logging
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ _RENAMED = {
     "data_parallel_size": "replicas",
     "api_server_count": "gateways",
 }
+_OVERRIDES = ("rope_scaling", "rope_theta")  # each is that field of hf_overrides
 # They tune parts of vLLM that Headrace does not have, or turn on what is always on.
 _IGNORED_SWITCHES = (
     "async_scheduling",
@@ -67,7 +69,6 @@ _IGNORED_VALUES = (
     "uvicorn_log_level",
 )
 _OTHER_MODELS = "use --embedding-model or --rerank-model for those kinds of model"
-_EDIT_THE_CONFIG = "change config.json in a copy of the model"
 _BEHIND_A_PROXY = "put a proxy in front"
 _ON, _OFF = ("true",), ("false",)
 _LIMITED_SWITCHES = {
@@ -92,7 +93,6 @@ _LIMITED_VALUES = {
     "device": Limit("use --backend", ("auto",)),
     "download_dir": Limit("set HF_HUB_CACHE"),
     "generation_config": Limit("use --override-generation-config", ("auto",)),
-    "hf_overrides": Limit(_EDIT_THE_CONFIG, ("{}",)),
     "hf_token": Limit("set HF_TOKEN"),
     "kv_cache_dtype": Limit("the cache's format follows from --dtype", ("auto",)),
     "kv_cache_memory_bytes": Limit("use --kv-cache-tokens"),
@@ -111,8 +111,6 @@ _LIMITED_VALUES = {
     "quantization": Limit("there is only --quantize int8, at load, on CPUs", ("none",)),
     "response_role": Limit("replies have the role assistant", ("assistant",)),
     "root_path": Limit(_BEHIND_A_PROXY),
-    "rope_scaling": Limit(_EDIT_THE_CONFIG, ("{}",)),
-    "rope_theta": Limit(_EDIT_THE_CONFIG),
     "runner": Limit(_OTHER_MODELS, ("auto", "generate")),
     "speculative_config": Limit("use --draft-model, and send `speculative` in requests"),
     "ssl_ca_certs": Limit(_BEHIND_A_PROXY),
@@ -126,7 +124,7 @@ _LIMITED_VALUES = {
 }
 _LIMITS = _LIMITED_SWITCHES | _LIMITED_VALUES
 SWITCHES = (*_IGNORED_SWITCHES, *_LIMITED_SWITCHES)
-VALUED = (*_RENAMED, *_IGNORED_VALUES, *_LIMITED_VALUES)
+VALUED = (*_RENAMED, *_OVERRIDES, *_IGNORED_VALUES, *_LIMITED_VALUES)
 
 
 def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
@@ -140,7 +138,17 @@ def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
             raise StartupError(_refusal(name, value))
     if ignored := [flag(name) for name in given if name in (*_IGNORED_SWITCHES, *_IGNORED_VALUES)]:
         logger.warning("These flags of vLLM have no effect here: %s.", ", ".join(ignored))
+    if fields := {name: _parsed(name, given[name]) for name in _OVERRIDES if name in given}:
+        overrides = _parsed("hf_overrides", settings.get("hf_overrides", {}))
+        settings["hf_overrides"] = overrides | fields if isinstance(overrides, dict) else overrides
     return _without_lists(settings)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise StartupError(f"{flag(name)} is not valid JSON: {error}.") from None
 
 
 def flag(name: str) -> str:

@@ -18,6 +18,14 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch,
     assert settings.override_generation_config.top_k == 4
 
 
+def test_overrides_of_the_models_config_come_from_a_file_a_variable_or_an_argument(tmp_path, monkeypatch):
+    (file := tmp_path / "c.yaml").write_text("hf-overrides: {head_dim: 8}\nrope-scaling: {type: yarn}")
+    assert load_settings(file).hf_overrides == {"head_dim": 8, "rope_scaling": {"type": "yarn"}}
+    monkeypatch.setenv("HEADRACE_HF_OVERRIDES", '{"vocab_size": 9}')
+    assert load_settings(file).hf_overrides == {"vocab_size": 9}
+    assert load_settings(file, hf_overrides={"vocab_size": 7}).hf_overrides["vocab_size"] == 7
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

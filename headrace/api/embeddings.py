@@ -37,9 +37,8 @@ class Embeddings:
         settings = gateway.settings
         self._gateway, self._embed = gateway, embed
         self.name = settings.embedding_model_name or settings.model_name
-        revision = None if settings.embedding_model else settings.revision
-        source = settings.embedding_model or settings.model
-        folder = self._folder = fetch_model(source, weights=False, revision=revision)
+        source = settings.embedding_model
+        folder = self._folder = fetch_model(source, weights=False) if source else gateway.folder
         self.tokenizer = encoder_tokenizer(folder) if embed else gateway.tokenizer
         self._inputs = EmbeddingInputs(folder, self.tokenizer)
         self._vocab_size = min(read_text_config(folder).get("vocab_size") or 2**31, self.tokenizer.num_ids)

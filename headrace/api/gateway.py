@@ -14,6 +14,7 @@ from headrace.api.offload import offload
 from headrace.api.request_log import note
 from headrace.api.tenants import Tenants, scoped
 from headrace.models.files import fetch_model
+from headrace.models.overrides import with_overrides
 from headrace.protocol.batching import Batcher
 from headrace.protocol.blocks import context_of
 from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket, make_tickets
@@ -37,7 +38,8 @@ class Gateway:
         self.store = Store(settings.keyspace())
         self.reader = Reader(self.store, self.store.subscriber())
         folder = fetch_model(settings.model, weights=False, revision=settings.revision)
-        self.admission = Admission(settings, folder)
+        self.folder = with_overrides(folder, settings.hf_overrides)
+        self.admission = Admission(settings, self.folder)
         self.tokenizer = self.admission.text.tokenizer
         self._call_router = call_router
         self._submit: Batcher[list[Ticket], None] = Batcher(partial(call_router, "submit"))

@@ -39,6 +39,13 @@ _OLDER_VOCABULARIES = (  # transformers builds a tokenizer from these
     "vocab.txt",
 )
 _VOCABULARIES = ("tokenizer.json", *_OLDER_VOCABULARIES)
+_QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
+# Early versions of these tools left config.json as it was.
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTED_MODULES = ("Dense", "LayerNorm")
@@ -81,13 +88,15 @@ def _open_snapshot(repo: str, revision: str | None = None) -> "Snapshot":
 def _download_model(model: str, revision: str | None, weights: bool, code: bool) -> Path:
     snapshot = _open_snapshot(model, revision)
     folder = snapshot.folder
+    if not has_weights(folder):
+        snapshot.fetch_optional(_QUANTIZATION_FILES)
     _check_supported(model, folder)
     config = read_json(folder / "config.json")
     image_configs = _IMAGE_CONFIGS if "vision_config" in config else ()
     snapshot.fetch_optional([*_CONFIGS, *_EMBEDDING_CONFIGS, *image_configs])
     _fetch_modules(snapshot)
     _fetch_vocabulary(snapshot)
-    if weights and code:
+    if code:
         _fetch_code(snapshot, config.get("auto_map"))
     if weights:
         _fetch_weights(snapshot)
@@ -105,6 +114,7 @@ def _fetch_weights(snapshot: "Snapshot") -> None:
         f"{path}/{_WEIGHTS}" for path, kind in module_paths(snapshot.folder) if kind in _WEIGHTED_MODULES
     ]
     snapshot.fetch_required([*_weight_names(snapshot.folder), *heads])
+    snapshot.fetch_optional(_further_weight_names(snapshot.folder))
 
 
 def _fetch_vocabulary(snapshot: "Snapshot") -> None:
@@ -175,11 +185,26 @@ def _check_supported(model: str, folder: Path) -> None:
         raise StartupError(
             f"Model {model!r} is an encoder-decoder ({config.get('model_type')}); Headrace runs decoders."
         )
-    if quantization := (config.get("text_config") or config).get("quantization_config") or config.get(
-        "quantization_config"
-    ):
-        method = quantization.get("quant_method", "an unknown method")
-        raise StartupError(f"Model {model!r} is quantized with {method}; Headrace needs unquantized weights.")
+    if method := _quantization_method(folder, config):
+        raise StartupError(
+            f"Model {model!r} is quantized with {method}, which Headrace does not support yet."
+        )
+
+
+def _quantization_method(folder: Path, config: dict[str, Any]) -> str | None:
+    parts = (config, config.get("text_config") or {})
+    stated = [(None, part.get(field)) for part in parts for field in _QUANTIZATION_FIELDS]
+    stated += [(tool, read_json(folder / name)) for name, tool in _QUANTIZATION_FILES.items()]
+    for tool, fields in stated:
+        if fields and isinstance(fields, dict):
+            method = (
+                fields.get("quant_method")
+                or tool
+                or ("mlx" if "group_size" in fields else "an unknown method")
+            )
+            algorithm = (fields.get("quantization") or fields).get("quant_algo")
+            return f"{method} ({algorithm})" if algorithm else str(method)
+    return None
 
 
 def is_encoder_half(config: dict[str, Any]) -> bool:
@@ -210,6 +235,15 @@ def _named_weights(folder: Path) -> str | None:
     return name
 
 
+def is_in_hub_cache(folder: Path) -> bool:
+    return folder.parent.name == "snapshots"
+
+
+def model_name(folder: Path) -> str:
+    """Without its owner."""
+    return folder.parents[1].name.rpartition("--")[2] if is_in_hub_cache(folder) else folder.name
+
+
 def is_inside(name: str) -> bool:
     return not Path(name).is_absolute() and ".." not in Path(name).parts
 
@@ -219,14 +253,39 @@ def _weight_names(folder: Path) -> list[str]:
     first = _named_weights(folder) or (_WEIGHTS if (folder / _WEIGHTS).exists() else _WEIGHT_INDEX)
     if not first.endswith(".json"):
         return [first]
-    index = folder / first
+    return _indexed_names(folder / first) or [_WEIGHTS]
+
+
+def _indexed_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map", {})
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise StartupError(f"The weight_map in {index} must map tensors to file names.")
-    return sorted(set(shards.values())) or [_WEIGHTS]
+    return sorted(set(shards.values()))
+
+
+def _further_weight_names(folder: Path) -> list[str]:
+    """Beside a whole model in one file, an index can add others, such as a multi-token prediction head's."""
+    if _weight_names(folder) != [_WEIGHTS]:
+        return []
+    try:
+        indexed = _indexed_names(folder / _WEIGHT_INDEX)
+    except StartupError:  # the model does not need its index
+        return []
+    return [name for name in indexed if name != _WEIGHTS] if _WEIGHTS in indexed else []
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in _weight_names(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Of a tensor that several have, the last one's counts."""
+    further = [folder / name for name in _further_weight_names(folder)]
+    return [*filter(Path.exists, further), *_own_weight_files(folder)]
+
+
+def _own_weight_files(folder: Path) -> list[Path]:
+    """Those that transformers reads. No other changes an answer."""
     files = [folder / name for name in _weight_names(folder)]
     for file in files:
         if not file.exists():
@@ -255,7 +314,9 @@ def _identifying_files(folder: Path, tokenizer: Path | None, older_vocabulary: l
     vocabulary = [source if source.is_file() else source / "tokenizer.json"]
     if not vocabulary[0].exists():
         vocabulary = [source / name for name in older_vocabulary]
-    return [file for file in (*weight_files(folder), folder / "config.json", *vocabulary) if file.exists()]
+    return [
+        file for file in (*_own_weight_files(folder), folder / "config.json", *vocabulary) if file.exists()
+    ]
 
 
 def _combine(digest: Callable[[Path], str], files: list[Path], quantize: str | None) -> str:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from headrace.models.files import read_json
+from headrace.models.files import is_in_hub_cache, model_name, read_json
 from headrace.models.modules import read_model_settings, read_modules, read_text_config
 from headrace.protocol.errors import StartupError
 
@@ -66,7 +66,7 @@ def _kind_of(folder: Path) -> str:
     if "Pooling" not in modules:
         if _architecture(config).endswith(_CLASSIFIER_CLASSES):
             return "classifier"
-        if config.get("model_type") == "qwen3" and "reranker" in _name(folder).lower():
+        if config.get("model_type") == "qwen3" and "reranker" in model_name(folder).lower():
             return "reranker"
     is_encoder = _ENCODER_TYPE.fullmatch(str(config.get("model_type"))) and not config.get("is_decoder")
     attends_both_ways = text_config.get("use_bidirectional_attention") is True or not config.get(
@@ -80,7 +80,7 @@ def _kind_of(folder: Path) -> str:
 def _may_be_qwen3_reranker(folder: Path) -> bool:
     """Its files are a chat model's, so only its name tells. A copy in /model has lost that."""
     is_qwen3 = read_json(folder / "config.json").get("model_type") == "qwen3"
-    return is_qwen3 and not _is_in_hub_cache(folder) and not _CHAT_NAME.search(folder.name)
+    return is_qwen3 and not is_in_hub_cache(folder) and not _CHAT_NAME.search(folder.name)
 
 
 def _architecture(config: dict[str, Any]) -> str:
@@ -90,11 +90,3 @@ def _architecture(config: dict[str, Any]) -> str:
 def _count_labels(config: dict[str, Any]) -> int:
     """transformers leaves the default of two out of the file."""
     return int(config.get("num_labels") or len(config.get("id2label") or ()) or 2)
-
-
-def _is_in_hub_cache(folder: Path) -> bool:
-    return folder.parent.name == "snapshots"
-
-
-def _name(folder: Path) -> str:
-    return folder.parents[1].name.rpartition("--")[2] if _is_in_hub_cache(folder) else folder.name

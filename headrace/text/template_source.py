@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.models.files import read_json
+from headrace.models.files import model_name, read_json
 from headrace.protocol.errors import StartupError
 from headrace.text.tekken import tekken_template
 
@@ -39,8 +39,7 @@ def find_source(folder: Path, model_id: str, choice: str | None, tekken: Path | 
         return Source(own["default"], True, own.get("tool_use"))
     if tekken:
         return Source(tekken_template(tekken), is_own=True)
-    own_name = folder.parts[-3].rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
-    names = (Path(model_id).name, own_name)
+    names = (Path(model_id).name, model_name(folder))
     found = (key for name in names for key in NAMED if NAMED[key] and re.search(NAMED[key], name, re.I))
     return Source(_named(next(found, "chatml")), False, own.get("tool_use"))
 

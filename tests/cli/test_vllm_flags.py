@@ -52,6 +52,12 @@ def parse(line):
             "--override-generation-config.top_k 3 --override-generation-config.top_p=0.5",
             {"override_generation_config": {"top_k": 3, "top_p": 0.5}},
         ),
+        ("--tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
+        ("--hf-overrides.text_config.rope_theta 5", {"hf_overrides": {"text_config": {"rope_theta": 5}}}),
+        (
+            """--rope-scaling '{"type":"yarn"}' --rope-theta 1e6 --hf-overrides '{"sliding_window":null}'""",
+            {"hf_overrides": {"sliding_window": None, "rope_scaling": {"type": "yarn"}, "rope_theta": 1e6}},
+        ),
     ],
 )
 def test_a_command_line_means_the_same(line, expected):
@@ -77,6 +83,9 @@ def test_a_harmless_flag_is_named_in_a_warning(caplog):
         ("-tp 2 --tensor-parallel 4", "--tensor-parallel-size and --tensor-parallel"),
         ("a/b --served-model-name x y", "one name"),
         ("--api-key k1 hunter2", "Put the model first"),
+        ("--hf-overrides {yarn}", "`hf_overrides` is not valid JSON"),
+        ("--hf-overrides [1] --rope-theta 5", "hf_overrides"),
+        ("--rope-scaling yarn", "--rope-scaling is not valid JSON"),
         ("--max-model-len 4q", "max_model_len"),
         ("--max-model-len 0k", "max_model_len"),
         ("--gpu-memory-utilization 90", "gpu_memory_utilization"),

@@ -113,7 +113,8 @@ def test_of_mistrals_two_layouts_only_transformers_weights_are_fetched(hub, lack
     files |= {"config.json": {"model_type": "mistral"}, "tekken.json": {}}
     native = {"params.json": {}, "consolidated.safetensors": "all", "consolidated.safetensors.index.json": {}}
     hub.commit(files | native)
-    assert names(folder := fetch_model(REPO)) == set(files) - set(unread)
+    folder = fetch_model(REPO)
+    assert names(folder) == set(files) - set(unread)
     (folder / "consolidated.safetensors").write_text("all")
     assert [file.name for file in weight_files(folder)] == ["model-1.safetensors", "model-2.safetensors"]
 
@@ -122,6 +123,13 @@ def test_mistrals_own_layout_alone_is_refused(hub):
     hub.commit({"params.json": {}, "consolidated.safetensors": "all", "tekken.json": {}})
     assert_refused("only in Mistral's own layout")
     assert "consolidated.safetensors" not in hub.requests
+
+
+@pytest.mark.parametrize("own", [["model.safetensors"], ["model-1.safetensors", "model-2.safetensors"]])
+def test_a_draft_head_in_a_file_of_its_own_is_fetched_and_read(hub, own):
+    weights = {name: name for name in (*own, "mtp.safetensors")}
+    hub.commit(TEXT | weights | {"model.safetensors.index.json": {"weight_map": weights}})
+    assert {file.name for file in weight_files(fetch_model(REPO))} == set(weights)
 
 
 def test_a_stale_index_and_further_templates(hub):

@@ -1,0 +1,112 @@
+"""`--hf-overrides`: changes to a model's config.json. Needs no torch.
+
+They are written into a folder that links to the model's other files. So whatever reads the config sees them,
+transformers and the fingerprint included, and no reader has to be told.
+"""
+
+import atexit
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from headrace.models.files import model_name, read_json
+from headrace.protocol.errors import StartupError
+
+Json = dict[str, Any]
+ROTARY_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
+# The rotary parameters that belong to the weights, whatever the scaling.
+UNSCALED_PARAMETERS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_POSITIVE_PARAMETERS = ("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings")
+_OF_THE_FILES = ("auto_map", "quantization_config", "transformers_weights")
+
+
+def with_overrides(folder: Path, overrides: Json) -> Path:
+    """The model's folder as it would be with them. It has the present files, until the process ends."""
+    if not overrides:
+        return folder
+    config = overridden(read_json(folder / "config.json"), overrides)
+    parent = tempfile.mkdtemp(prefix="hf-overrides-")
+    atexit.register(shutil.rmtree, parent, ignore_errors=True)
+    (view := Path(parent, model_name(folder))).mkdir()
+    (view / "config.json").write_text(json.dumps(config, sort_keys=True))
+    for file in folder.iterdir():
+        if file.name != "config.json":
+            (view / file.name).symlink_to(file)
+    return view
+
+
+def overridden(config: Json, overrides: Json) -> Json:
+    """Objects are merged. A field that only the text model of a multimodal one has goes to that."""
+    if fixed := overrides.keys() & _OF_THE_FILES:
+        raise _refusal(f"{min(fixed)} describes the checkpoint's files, and cannot be changed")
+    if isinstance(text := config.get("text_config"), dict):
+        moved = {
+            name: value
+            for name, value in overrides.items()
+            if name in ROTARY_FIELDS or (name in text and name not in config)
+        }
+        config = config | {"text_config": overridden(text, moved)}
+        overrides = {name: value for name, value in overrides.items() if name not in moved}
+    result = _with_rotary(config, overrides) if overrides.keys() & ROTARY_FIELDS else dict(config)
+    for name, value in overrides.items():
+        if name in ROTARY_FIELDS:
+            continue
+        if isinstance(config.get(name), dict) and name.endswith("_config") and not isinstance(value, dict):
+            raise _refusal(f"{name} must be an object")
+        is_nested = isinstance(value, dict) and isinstance(config.get(name), dict)
+        result[name] = overridden(config[name], value) if is_nested else value
+    return result
+
+
+def _with_rotary(config: Json, overrides: Json) -> Json:
+    """transformers 4 wrote `rope_scaling` beside `rope_theta`, and 5 writes both into `rope_parameters`.
+
+    An override may use either form on either file.
+    """
+    field = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+    parameters = config.get(field) or {}
+    if field == "rope_parameters" and config.get("rope_scaling"):  # added by hand
+        parameters = _merged_rotary(parameters, config["rope_scaling"])
+    for name in ("rope_scaling", "rope_parameters"):
+        if name in overrides:
+            change = {"rope_type": "default"} if overrides[name] is None else overrides[name]
+            parameters = _merged_rotary(parameters, change)
+    result = {
+        name: value for name, value in config.items() if name not in ("rope_scaling", "rope_parameters")
+    }
+    if "rope_theta" in overrides:
+        with_theta = _merged_rotary(parameters, {"rope_theta": overrides["rope_theta"]})
+        if field == "rope_parameters" or "rope_theta" in parameters:
+            parameters = with_theta
+        else:
+            result["rope_theta"] = overrides["rope_theta"]
+    return result | {field: parameters or None}
+
+
+def _merged_rotary(stated: Json, change: Any) -> Json:
+    if not isinstance(change, dict):
+        raise _refusal("rope_scaling and rope_parameters must be objects")
+    if "full_attention" in stated:  # each kind of layer has its own, and only these see a long context
+        changes = change if change.keys() <= stated.keys() else {"full_attention": change}
+        return stated | {kind: _merged_rotary(stated[kind] or {}, each) for kind, each in changes.items()}
+    for name, value in change.items():
+        is_positive = type(value) in (int, float) and 0 < value < math.inf
+        if isinstance(value, dict) or (name in _POSITIVE_PARAMETERS and not is_positive):
+            raise _refusal(f"the rotary parameter {name} cannot be {json.dumps(value)[:100]}")
+    kind = _rotary_type(change) or _rotary_type(stated) or "default"
+    if kind != (_rotary_type(stated) or "default"):
+        stated = {name: value for name, value in stated.items() if name in UNSCALED_PARAMETERS}
+    if kind == "default" and "factor" in change:
+        raise _refusal('a rotary factor needs a rope_type, such as "yarn"')
+    return {name: value for name, value in (stated | change).items() if name != "type"} | {"rope_type": kind}
+
+
+def _rotary_type(parameters: Json) -> Any:
+    return parameters.get("rope_type") or parameters.get("type")
+
+
+def _refusal(cause: str) -> StartupError:
+    return StartupError(f"--hf-overrides: {cause}.")
