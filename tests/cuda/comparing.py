@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
 
 from headrace.ops.cuda.backend import CudaBackend
@@ -12,6 +13,12 @@ from headrace.ops.cuda.runs import write_runs
 from headrace.ops.reference.ops import ReferenceOps
 
 PADDING = 3
+
+
+def interpreted_in(dtype):
+    """Marks a test that takes too long in the interpreter to run in each dtype, as it does on a GPU."""
+    dtypes = ["float32", "float16", "bfloat16"] if torch.cuda.is_available() else [dtype]
+    return pytest.mark.parametrize("dtype", dtypes, indirect=True)
 
 
 def assert_close(actual, expected):

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from headrace.ops.batch import Batch
-from headrace.ops.cuda import graphs
+from headrace.ops.cuda import delta_plan, graphs
 from headrace.ops.cuda.device import CudaDevice
 from headrace.ops.cuda.graphs import Shape, Workspace
 from headrace.ops.cuda.images import Images
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.runs import allocate_runs, write_runs
 from headrace.ops.interface import Forward, Ops
+from headrace.ops.parts import DeltaNet, Stateful
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.reference.weights import Rotary
 from headrace.ops.table import SlotTable
@@ -33,6 +34,19 @@ class CudaBackend(ReferenceBackend):
 
     def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> Rotary:
         return super().load_rotary(table.contiguous(), axes)
+
+    def block_bytes(self, part: Stateful) -> int:
+        if isinstance(part, DeltaNet):
+            return delta_plan.block_bytes(part, self.torch_dtype)
+        return super().block_bytes(part)
+
+    def slot_bytes(self, part: Stateful) -> int:
+        return delta_plan.slot_bytes(part, self.torch_dtype) if isinstance(part, DeltaNet) else 0
+
+    def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Any:
+        if isinstance(part, DeltaNet):
+            return delta_plan.allocate(part, num_blocks, table, self.torch_dtype)
+        return super().allocate_cache(part, num_blocks, table)
 
     def compile(self, forward: Callable[[Ops], Any], table: SlotTable, is_hot: bool = False) -> Forward:
         workspace = (is_hot and self._hot_workspace()) or Workspace()

@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from headrace.ops.cuda import matmul, rotary
+from headrace.ops.cuda import delta_net, delta_plan, matmul, rotary, routing
 from headrace.ops.cuda.activation import gate, soft_cap
 from headrace.ops.cuda.attention import Attention
+from headrace.ops.cuda.experts import choose_tile, mix
 from headrace.ops.cuda.graphs import Shape
 from headrace.ops.cuda.layout import lay_out
 from headrace.ops.cuda.norm import Rows
 from headrace.ops.cuda.rows import gather, scatter
 from headrace.ops.paged import Cache
-from headrace.ops.parts import Activation, Heads
+from headrace.ops.parts import Activation, DeltaNet, Heads, Router
 from headrace.ops.reference.ops import RowCache
-from headrace.ops.reference.weights import Matrix, Norm, Rotary
+from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary
 from headrace.protocol.blocks import BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class CudaOps:
 
     def __init__(self, owner: "CudaForward", shape: Shape) -> None:
         self._owner, self._shape, self._repeatable = owner, shape, owner.backend.repeatable
+        self._delta_plans: dict[int, delta_plan.Plan] = {}  # by the convolution's width
         self._lay_out(shape.num_rows, only_outputs=False)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
@@ -59,6 +61,21 @@ class CudaOps:
         by_head = queries.read().unflatten(1, (heads.num_heads, heads.size))
         options = (heads.scale, heads.window, heads.cap, heads.sinks, heads.latent_size > 0)
         return Rows(self._attention.attend(by_head, cache, *options).flatten(1))
+
+    def recur(self, x: Rows, net: DeltaNet, cache: delta_plan.StateCache) -> Rows:
+        if net.width not in self._delta_plans:
+            runs, table, num_rows = self._layout.runs, self._owner.table, self._shape.num_rows
+            self._delta_plans[net.width] = delta_plan.make_plan(runs, table, cache, num_rows, net.width)
+        return Rows(delta_net.recur(x.read(), net, cache, self._delta_plans[net.width]))
+
+    def route(self, x: Rows, norm: Norm | None, router: Router) -> routing.Choices:
+        return routing.route(x.read(norm), router, self._layout.num_live, self._repeatable)
+
+    def mix_experts(
+        self, x: Rows, norm: Norm | None, choices: routing.Choices, experts: Experts, activation: Activation
+    ) -> Rows:
+        tile = choose_tile(choices, experts.down.dtype, self._tiles(experts.down))
+        return Rows(mix(x.read(norm), choices, experts, activation, tile))
 
     def save(self, x: Rows, cache: RowCache) -> None:
         scatter(cache.rows, self._layout.places[cache.group], x.read())

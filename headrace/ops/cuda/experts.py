@@ -1,0 +1,174 @@
+"""A mixture of experts: two grouped matrix products, then each row's weighted sum.
+
+A tile is some of one expert's pairs by some of its outputs. A fixed number of programs share the tiles, which
+they find from the experts' counts, so an expert that nobody chose is not read. As in `matmul.py`, the weights
+are the left operand and every sum has one order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.ops.cuda import hardware
+from headrace.ops.cuda.activation import activate
+from headrace.ops.cuda.matmul import Tile, all_tiles
+from headrace.ops.cuda.routing import COUNT_STRIDE, Choices
+from headrace.ops.cuda.rows import locate, tile_rows
+from headrace.ops.parts import Activation
+from headrace.ops.reference.weights import Experts
+
+# By rows. Of those up to 64, two programs fit a multiprocessor, and one loads while the other starts.
+_TILES = (
+    Tile(64, 16, 128, 4, 5),
+    Tile(64, 32, 128, 4, 4),
+    Tile(128, 64, 64, 4, 4),
+    Tile(256, 128, 64, 8, 4),
+)
+_LARGEST_WITHOUT_WGMMA = Tile(128, 128, 64, 8, 4)
+
+
+def choose_tile(choices: Choices, dtype: torch.dtype, agreeing: tuple[Tile, ...]) -> Tile:
+    """The smallest that holds twice an average expert's pairs. `agreeing` has the widths that may be used."""
+    if dtype == torch.float32:
+        return all_tiles(dtype)[0]
+    num_rows, num_pairs = len(choices.weights), choices.weights.numel()
+    wanted = min(num_rows, 2 * num_pairs / len(choices.counts))
+    has_wgmma = hardware.describe(choices.weights.device).has_wgmma
+    tiles = _TILES if has_wgmma else (*_TILES[:-1], _LARGEST_WITHOUT_WGMMA)
+    tiles = tuple(tile for tile in tiles if tile.rows in {each.rows for each in agreeing})
+    return next((tile for tile in tiles if tile.rows >= wanted), tiles[-1])
+
+
+def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation, tile: Tile) -> Tensor:
+    """A padding row's result is zeros."""
+    inner = _multiply(x, choices, experts.gate_up, experts.gate_up_bias, tile, activation)
+    results = _multiply(inner, choices, experts.down, experts.down_bias, tile)
+    out, top_k = x.new_empty(x.shape), choices.weights.shape[1]
+    grid, sides = tile_rows(*out.shape)
+    _sum_choices[grid](results, choices.weights, choices.num_live, out, len(out), TOP_K=top_k, **sides)
+    return out
+
+
+def _multiply(
+    x: Tensor,
+    choices: Choices,
+    matrices: Tensor,
+    biases: Tensor | None,
+    tile: Tile,
+    activation: Activation | None = None,
+) -> Tensor:
+    """A row for each pair. With an activation the matrices are gated, and `x` has the rows, not the pairs."""
+    (num_experts, outputs, inputs), (num_rows, top_k) = matrices.shape, choices.weights.shape
+    num_pairs, is_gated = num_rows * top_k, activation is not None
+    out = x.new_empty(num_pairs, outputs // 2 if is_gated else outputs)
+
+    gpu = hardware.describe(x.device)
+    stage_bytes = (tile.rows + tile.columns) * tile.step * x.itemsize
+    num_stages = min(tile.num_stages, gpu.shared_bytes // stage_bytes)
+    num_resident = min(gpu.shared_bytes // (num_stages * stage_bytes), 8 // tile.num_warps)
+    most_row_tiles = min(num_pairs, num_experts + num_pairs // tile.rows)
+    most_tiles = most_row_tiles * triton.cdiv(outputs, tile.columns)
+    _grouped_linear[(min(most_tiles, num_resident * gpu.num_multiprocessors),)](
+        *(x, matrices, biases, out, choices.pairs, choices.counts, num_rows, x.stride(0)),
+        NUM_EXPERTS=num_experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PAIRS_PER_ROW=top_k if is_gated else 1,
+        ACTIVATION=None if activation is None else activation.value,
+        LANES=triton.next_power_of_2(num_experts),
+        COLUMNS=tile.columns,
+        ROWS=tile.rows,
+        STEP=tile.step,
+        num_warps=tile.num_warps,
+        num_stages=num_stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _grouped_linear(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    biases: tl.tensor | None,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    num_rows: tl.tensor,
+    x_stride: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    size: tl.constexpr = OUTPUTS if ACTIVATION is None else OUTPUTS // 2
+    lane = tl.arange(0, LANES)
+    row_tiles = (tl.load(counts + lane * COUNT_STRIDE, lane < NUM_EXPERTS, 0) + ROWS - 1) // ROWS
+    ends = tl.cumsum(row_tiles, 0) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    for tile in range(tl.program_id(0), tl.max(ends), tl.num_programs(0)):
+        expert = tl.sum((ends <= tile).to(tl.int32))
+        index = tile - tl.max(tl.where(ends <= tile, ends, 0))
+        count = tl.load(counts + expert * COUNT_STRIDE)
+        # Tiles with the same weights are neighbours: they run together, and share them in the L2 cache.
+        row_tile, column_tile = index % tl.cdiv(count, ROWS), index // tl.cdiv(count, ROWS)
+        place = row_tile * ROWS + tl.arange(0, ROWS)[None, :]
+        pair = tl.load(pairs + expert * num_rows + place, place < count, 0).to(tl.int64)
+
+        own = tl.arange(0, COLUMNS)[:, None]
+        if ACTIVATION is None:
+            column = column_tile * COLUMNS + own
+            has_weight = column < size
+        else:
+            # Eight gates, then their eight values: so the tensor cores leave both in one thread.
+            gate_column = column_tile * (COLUMNS // 2) + own // 16 * 8 + own % 8
+            column, has_weight = gate_column + own // 8 % 2 * size, gate_column < size
+        first_row = expert.to(tl.int64) * OUTPUTS
+
+        k = tl.arange(0, STEP)
+        weight_at = matrices + first_row * INPUTS + (column * INPUTS + k[None, :])
+        x_at = x + pair // PAIRS_PER_ROW * x_stride + k[:, None]
+        total = tl.full([COLUMNS, ROWS], 0, tl.float32)
+        for start in range(0, INPUTS, STEP):
+            reads_weight, reads_x = has_weight, place < count
+            if INPUTS % STEP:
+                reads_weight &= k[None, :] < INPUTS - start
+                reads_x &= k[:, None] < INPUTS - start
+            a, b = tl.load(weight_at + start, reads_weight, 0.0), tl.load(x_at + start, reads_x, 0.0)
+            total = tl.dot(a, b, total, input_precision="ieee")
+        if biases is not None:
+            total += tl.load(biases + first_row + column, has_weight, 0.0).to(tl.float32)
+        if ACTIVATION is not None:
+            gate, value = tl.split(tl.permute(tl.reshape(total, COLUMNS // 16, 2, 8, ROWS), 0, 2, 3, 1))
+            total = tl.reshape(activate(gate, value, ACTIVATION), COLUMNS // 2, ROWS)
+
+        output = column_tile * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+        tl.store(
+            out + pair * size + output, total.to(out.dtype.element_ty), (place < count) & (output < size)
+        )
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _sum_choices(
+    results: tl.tensor,
+    weights: tl.tensor,
+    num_live: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = locate(ROWS, COLUMNS)
+    is_live = row < tl.load(num_live)
+    total = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pair = row * TOP_K + rank
+        result = tl.load(results + pair * SIZE + column, is_live & (column < SIZE), 0.0)
+        total += tl.load(weights + pair, is_live, 0.0) * result.to(tl.float32)
+    tl.store(out + row * SIZE + column, total.to(out.dtype.element_ty), (row < num_rows) & (column < SIZE))
