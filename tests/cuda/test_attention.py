@@ -88,14 +88,16 @@ def test_a_window_skips_the_splits_before_it(noise, table, repeatable):
     "shape",
     [
         {"num_heads": 128, "num_kv_heads": 1, "size": 576, "latent_size": 512},
-        {"num_heads": 40, "num_kv_heads": 2, "size": 512},
+        {"num_heads": 8, "num_kv_heads": 2, "size": 512},
+        {"num_heads": 40, "num_kv_heads": 2, "size": 16},
+        {"num_heads": 3, "num_kv_heads": 1, "size": 330, "latent_size": 320},
     ],
-    ids=["deepseek", "gemma"],
+    ids=["deepseek", "gemma", "group-over-two-tiles", "odd-halves"],
 )
 @pytest.mark.parametrize("dtype", [torch.float16])
-def test_large_heads_in_groups_that_exceed_a_tile(noise, table, shape):
+def test_large_heads_and_large_groups(noise, table, shape):
     heads, cache = make_layer(noise, **shape)
-    runs, queries = [(0, 17, 0), (40, 1, 5)], noise(18, heads.num_heads, heads.size)
+    runs, queries = [(0, 17, 0), (260, 1, 5)], noise(18, heads.num_heads, heads.size)
     assert_close(attend(table, runs, queries, heads, cache), reference(table, runs, queries, heads, cache))
 
 

@@ -70,9 +70,9 @@ class Attention:
         num_rows, num_heads, query_size = queries.shape
         _, num_kv_heads, value_size = cache.values.shape
         key_size = query_size - value_size if is_latent else query_size
-        group, head_bytes = num_heads // num_kv_heads, _widen(max(key_size, value_size)) * queries.itemsize
+        group, width = num_heads // num_kv_heads, _widen(max(key_size, value_size))
         gpu = hardware.describe(queries.device)
-        tilings = choose_tilings(group, head_bytes, is_latent, gpu, self._repeatable)
+        tilings = choose_tilings(group, width, queries.itemsize, is_latent, gpu, self._repeatable)
         work = self._list_work(num_rows, window, *(max(tiling.lanes // group, 1) for tiling in tilings))
 
         sums = stats = None
@@ -85,7 +85,8 @@ class Attention:
         for tiles, tiling in zip((work.short, work.long), tilings, strict=True):
             if tiles is None:
                 continue
-            per_tile = num_kv_heads * triton.cdiv(group, tiling.lanes)
+            value_parts = 2 if tiling.halves_values else 1
+            per_tile = value_parts * num_kv_heads * triton.cdiv(group, tiling.lanes)
             _attend[per_tile, min(len(tiles.tiles), triton.cdiv(num_programs, per_tile))](
                 *(queries, cache.keys, cache.values, sinks, self._blocks[cache.group], *tiles),
                 *(sums, stats, out, self._blocks.shape[2], work.max_splits, float(scale), float(cap), window),
@@ -94,7 +95,7 @@ class Attention:
                 KEY_SIZE=key_size,
                 VALUE_SIZE=value_size,
                 KEYS_WIDE=_widen(key_size),
-                VALUES_WIDE=_widen(value_size),
+                VALUES_WIDE=_widen(value_size) // value_parts,
                 LANES=tiling.lanes,
                 STEP=tiling.step,
                 IS_LATENT=is_latent,
@@ -157,13 +158,16 @@ def _attend(
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     QUERY_SIZE: tl.constexpr = KEY_SIZE + VALUE_SIZE if IS_LATENT else KEY_SIZE
-    # A group with more heads than lanes is shared between programs, and its tiles have one row.
-    kv_head, lane = tl.program_id(0) % KV_HEADS, tl.arange(0, LANES)
-    if GROUP > LANES:
-        lane += tl.program_id(0) // KV_HEADS * LANES
+    program, lane = tl.program_id(0), tl.arange(0, LANES)
+    k, v = tl.arange(0, KEYS_WIDE)[None, :], tl.arange(0, VALUES_WIDE)[None, :]
+    half = 0
+    if VALUE_SIZE > VALUES_WIDE:
+        program, half = program // 2, program % 2
+    if GROUP > LANES:  # several programs share the group, and a tile has one row
+        lane += program // KV_HEADS * LANES
+    kv_head, other_v, v = program % KV_HEADS, v + (1 - half) * VALUES_WIDE, v + half * VALUES_WIDE
     row, own_head = lane // GROUP, kv_head * GROUP + lane % GROUP
     head = row * HEADS + own_head  # counted from the tile's first row
-    k, v = tl.arange(0, KEYS_WIDE)[None, :], tl.arange(0, VALUES_WIDE)[None, :]
     count = tl.load(num_tiles)
     for turn in range(tl.program_id(1), count, tl.num_programs(1)):
         tile = tiles + (count - 1 - turn) * TILE_WIDTH  # a run's last tiles are its slowest, so they go first
@@ -174,11 +178,17 @@ def _attend(
         is_stored = is_live[:, None] & (v < VALUE_SIZE)
         query_at = queries + first_head * QUERY_SIZE + head[:, None] * QUERY_SIZE
         query = tl.load(query_at + k, is_live[:, None] & (k < KEY_SIZE), 0.0)
-        latent_query = tl.load(query_at + KEY_SIZE + v, is_stored, 0.0) if IS_LATENT else query
+        latent_query, other_query = query, query
+        if IS_LATENT:
+            latent_query = tl.load(query_at + KEY_SIZE + v, is_stored, 0.0)
+            if VALUE_SIZE > VALUES_WIDE:
+                other_query = tl.load(
+                    query_at + KEY_SIZE + other_v, is_live[:, None] & (other_v < VALUE_SIZE), 0.0
+                )
         block_table = blocks + tl.load(tile + TILE_SLOT).to(tl.int64) * blocks_width
         seen_from, seen_to = tl.maximum(first_position + 1 - window, 0), first_position + num_rows
-        context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, block_table)
-        scoring = (query, latent_query, first_position + row, scale, cap, window)
+        context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, block_table, v, other_v)
+        scoring = (query, latent_query, other_query, first_position + row, scale, cap, window)
 
         if REPEATABLE:
             peak = tl.full([LANES], _FLOOR, tl.float32)
@@ -188,24 +198,14 @@ def _attend(
                 start = tl.maximum(split_start(split), seen_from)
                 end = tl.minimum(split_start(split + 1), seen_to)
                 own_peak, own_mass, own_total = _fold(
-                    scoring,
-                    context,
-                    start,
-                    end,
-                    v,
-                    KV_HEADS,
-                    KEY_SIZE,
-                    VALUE_SIZE,
-                    STEP,
-                    IS_LATENT,
-                    IS_CAPPED,
+                    scoring, context, start, end, KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED
                 )
                 peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
         else:
             start = tl.maximum(split_start(first_split), seen_from)
             end = tl.minimum(split_start(end_split), seen_to)
             peak, mass, total = _fold(
-                scoring, context, start, end, v, KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED
+                scoring, context, start, end, KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED
             )
 
         partial_row = tl.load(tile + PARTIAL_ROW)
@@ -215,8 +215,9 @@ def _attend(
         elif sums is not None:
             partial = (partial_row.to(tl.int64) * HEADS + head) * max_splits + first_split % max_splits
             tl.store(sums + partial[:, None] * VALUE_SIZE + v, total, is_stored)
-            tl.store(stats + 2 * partial, peak, is_live)
-            tl.store(stats + 2 * partial + 1, mass, is_live)
+            if half == 0:
+                tl.store(stats + 2 * partial, peak, is_live)
+                tl.store(stats + 2 * partial + 1, mass, is_live)
 
 
 @triton.jit
@@ -225,7 +226,6 @@ def _fold(
     context: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
-    v: tl.tensor,
     KV_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -236,8 +236,8 @@ def _fold(
     """The online softmax over a range of positions: each lane's peak score, its mass and its weighted sum."""
     KEY_STRIDE: tl.constexpr = KEY_SIZE + VALUE_SIZE if IS_LATENT else KV_HEADS * KEY_SIZE
     VALUE_STRIDE: tl.constexpr = KEY_STRIDE if IS_LATENT else KV_HEADS * VALUE_SIZE
-    query, latent_query, position, scale, cap, window = scoring
-    keys, values, block_table = context
+    query, latent_query, other_query, position, scale, cap, window = scoring
+    keys, values, block_table, v, other_v = context
     k = tl.arange(0, query.shape[1])[None, :]
     peak = tl.full([query.shape[0]], _FLOOR, tl.float32)
     mass = tl.full([query.shape[0]], 0, tl.float32)
@@ -253,6 +253,10 @@ def _fold(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if IS_LATENT:
             scores = tl.dot(latent_query, tl.trans(value), scores, input_precision="ieee")
+            if VALUE_SIZE > v.shape[1]:
+                is_other = is_read[:, None] & (other_v < VALUE_SIZE)
+                other = tl.load(values + place * VALUE_STRIDE + other_v, is_other, 0.0)
+                scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
         if IS_CAPPED:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
         else:
