@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_void_p
 
-from headrace.ops.cpu.native import Cache, Heads, Matrix, Norm, Rotary, Rows, fields
+from headrace.ops.cpu.native import Cache, DeltaNet, Heads, Matrix, Norm, Rotary, Rows, fields
 
 
 class InsertOp(Structure):
@@ -69,3 +69,37 @@ class MoveOutputsOp(Structure):
 
 class KeepOutputsOp(Structure):
     _fields_ = ()
+
+
+class PerHeadOp(Structure):
+    _fields_ = (
+        fields(Rows, "input output") + fields(Matrix, "matrices") + fields(c_int32, "num_heads num_passed")
+    )
+
+
+class RouteOp(Structure):
+    _fields_ = (
+        fields(Rows, "input choices normed logits")
+        + fields(Norm, "norm")
+        + fields(c_void_p, "matrix bias choice_bias scales")
+        + fields(c_int32, "top_k sigmoid num_groups top_groups renormalize")
+    )
+
+
+class MixExpertsOp(Structure):
+    _fields_ = (
+        fields(Rows, "input choices output places groups encoded scales gated results")
+        + fields(Norm, "norm")
+        + fields(Matrix, "gate_up down")
+        + fields(c_int32, "num_experts top_k expert_size activation")
+    )
+
+
+class RecurOp(Structure):
+    _fields_ = (
+        fields(Rows, "input output")
+        + fields(DeltaNet, "net")
+        + fields(Cache, "snapshots")
+        + fields(c_void_p, "slots convolution decay_rates decay_biases")
+        + fields(Norm, "norm")
+    )

@@ -26,6 +26,10 @@ class OpKind(IntEnum):
     PREVIOUS = auto()
     MOVE_OUTPUTS = auto()
     KEEP_OUTPUTS = auto()
+    PER_HEAD = auto()
+    ROUTE = auto()
+    MIX_EXPERTS = auto()
+    RECUR = auto()
 
 
 def padded(size: int) -> int:
@@ -54,6 +58,10 @@ class Rotary(Structure):
 
 class Heads(Structure):
     _fields_ = fields(c_int32, "num_heads num_kv_heads size latent_size")
+
+
+class DeltaNet(Structure):
+    _fields_ = fields(c_int32, "num_key_heads num_value_heads key_size value_size width")
 
 
 class Cache(Structure):
@@ -93,6 +101,8 @@ _SIGNATURES = {
     "stop": (None, ()),
     "close": (None, ()),
     "block_bytes": (c_int32, (POINTER(Heads),)),
+    "snapshot_bytes": (c_long, (POINTER(DeltaNet),)),
+    "slot_bytes": (c_long, (POINTER(DeltaNet),)),
     "finish": (None, (c_long,)),
     "pack": (None, (POINTER(Matrix), c_void_p, c_int32, c_int32)),
     "copy": (c_long, (c_void_p, c_void_p, c_long, c_long, c_long)),

@@ -4,17 +4,10 @@ from dataclasses import dataclass
 
 from headrace.ops.cpu import arguments, native
 from headrace.ops.cpu.arguments import Epilogue
-from headrace.ops.cpu.native import Norm, OpKind
+from headrace.ops.cpu.native import Norm, OpKind, padded
+from headrace.ops.cpu.packing import Packed, PackedExperts
 from headrace.ops.cpu.program import Recording, Rows, new_rows
-from headrace.ops.parts import Activation, Heads, SavedRows, Stateful
-
-
-@dataclass(frozen=True, slots=True)
-class Packed:
-    matrix: native.Matrix
-    # Without padding.
-    size: int  # of its result
-    input_size: int
+from headrace.ops.parts import Activation, DeltaNet, Heads, Router, SavedRows, Stateful
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +16,15 @@ class Blocks:
 
     cache: native.Cache
     part: Stateful
+    slots: int | None  # the address of a delta net's running states
 
 
 def describe_heads(heads: Heads) -> native.Heads:
     return native.Heads(heads.num_heads, heads.num_kv_heads, heads.size, heads.latent_size)
+
+
+def describe_net(net: DeltaNet) -> native.DeltaNet:
+    return native.DeltaNet(net.num_key_heads, net.num_value_heads, net.key_size, net.value_size, net.width)
 
 
 class Recorder:
@@ -56,6 +54,20 @@ class Recorder:
             return self._multiply(x, None, matrix, residual, Epilogue(adds=True))
         return self.add(residual, self.linear(x, None, matrix), norm)
 
+    def linear_per_head(self, x: Rows, matrices: Packed, num_passed: int = 0) -> Rows:
+        assert x.size == matrices.count * (num_passed + matrices.input_size)
+        output = new_rows(matrices.count * (num_passed + matrices.size))
+        self._record(
+            OpKind.PER_HEAD,
+            arguments.PerHeadOp,
+            input=x,
+            output=output,
+            matrices=matrices.matrix,
+            num_heads=matrices.count,
+            num_passed=num_passed,
+        )
+        return output
+
     def rotate_and_store(self, x: Rows, heads: Heads, cache: Blocks | None) -> Rows:
         self._rotate(OpKind.ROTATE, x, heads, cache)
         return self.columns(x, 0, heads.num_heads * heads.size)
@@ -76,6 +88,74 @@ class Recorder:
             window=heads.window,
             scale=heads.scale,
             cap=heads.cap,
+        )
+        return output
+
+    def recur(self, x: Rows, net: DeltaNet, cache: Blocks) -> Rows:
+        output = new_rows(net.num_value_heads * net.value_size)
+        assert x.size == net.num_channels + output.size + 2 * net.num_value_heads
+        self._record(
+            OpKind.RECUR,
+            arguments.RecurOp,
+            input=x,
+            output=output,
+            net=describe_net(net),
+            snapshots=cache.cache,
+            slots=cache.slots,
+            convolution=net.convolution,
+            decay_rates=net.decay_rates,
+            decay_biases=net.decay_biases,
+            norm=net.norm,
+        )
+        return output
+
+    def route(self, x: Rows, norm: Norm | None, router: Router) -> Rows:
+        choices = new_rows(2 * router.top_k)  # an expert and a weight for each
+        self._record(
+            OpKind.ROUTE,
+            arguments.RouteOp,
+            input=x,
+            choices=choices,
+            normed=new_rows(x.size),
+            logits=new_rows(router.num_experts),
+            norm=norm,
+            matrix=router.matrix,
+            bias=router.bias,
+            choice_bias=router.choice_bias,
+            scales=router.scales,
+            top_k=router.top_k,
+            sigmoid=router.sigmoid,
+            num_groups=router.num_groups,
+            top_groups=router.top_groups,
+            renormalize=router.renormalize,
+        )
+        return choices
+
+    def mix_experts(
+        self, x: Rows, norm: Norm | None, choices: Rows, experts: PackedExperts, activation: Activation
+    ) -> Rows:
+        gate_up, down, top_k = experts.gate_up, experts.down, choices.size // 2
+        assert x.size == gate_up.input_size
+        output, most_inputs = new_rows(down.size), max(gate_up.matrix.inputs, down.matrix.inputs)
+        self._record(
+            OpKind.MIX_EXPERTS,
+            arguments.MixExpertsOp,
+            input=x,
+            choices=choices,
+            output=output,
+            places=new_rows(top_k),
+            groups=new_rows(3 * (top_k + 1)),  # an ExpertGroup is three numbers
+            encoded=new_rows(top_k * (most_inputs + native.PADDING) // 2),  # in 16 bits
+            scales=new_rows(top_k),
+            gated=new_rows(top_k * padded(gate_up.size)),
+            results=new_rows(top_k * padded(down.size)),
+            norm=norm,
+            gate_up=gate_up.matrix,
+            down=down.matrix,
+            num_experts=down.count,
+            top_k=top_k,
+            expert_size=gate_up.size,
+            activation=activation,
         )
         return output
 

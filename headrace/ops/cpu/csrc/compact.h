@@ -20,15 +20,21 @@ struct Compact {
     return std::exp2(std::ceil(std::log2(std::max(Int16::scale(x, size), largest(peak) / (255 << 6)))));
   }
 
-  // The strip must start out zeroed.
-  static void write(char* strip, long lane, long input, float value) {
-    float size = std::fabs(value);
-    int exponent = 0;
-    for (int e = 0; e < 6; e++) exponent += size >= 255.5f * (1 << e);
-    size *= (64 >> exponent) / 64.0f;
-    const Place place(lane, input);
-    strip[place.byte] = static_cast<char>(load<uint32_t>(&(size += kRounder)));
-    strip[place.code] |= static_cast<char>((exponent + 8 * (value < 0)) << place.shift);
+  // Writes one unit. values(input) gives that input's weight in each lane, over the lane's scale.
+  template <class Values>
+  static void write(char* unit, Values values) {
+    Words vectors[3] = {};
+    for (int input = 0; input < kUnitInputs; input++) {
+      const Floats value = values(input), size = absolute(value);
+      Words exponent{};
+      for (int e = 0; e < 6; e++) exponent -= (Words)(size >= 255.5f * (1 << e));
+      const Floats shifted = (Floats)((Words)size - (exponent << 23));
+      const Place place(0, input);
+      const int bit = 8 * (place.byte % kVectorBytes);
+      vectors[place.byte / kVectorBytes] |= ((Words)(shifted + kRounder) & 255) << bit;
+      vectors[2] |= (exponent | ((Words)(value < 0) & 8)) << (bit + int(place.shift));
+    }
+    std::memcpy(unit, vectors, kUnitBytes);
   }
 
   static int value(const char* strip, long lane, long input) {

@@ -55,6 +55,10 @@ enum OpKind : int32_t {
   kPrevious,
   kMoveOutputs,
   kKeepOutputs,
+  kPerHead,
+  kRoute,
+  kMixExperts,
+  kRecur,
 };
 
 // One operation of a recorded pass. The struct of its arguments is in its kernel's header.

@@ -1,8 +1,11 @@
 // The C functions that Python calls. setup.py builds this file once per instruction set, each
 // into its own shared library, so no code of one variant can be linked into another.
 #include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
 #include "linear.h"
 #include "outputs.h"
+#include "per_head.h"
 #include "rotary.h"
 #include "sampler.h"
 #include "saved_rows.h"
@@ -37,6 +40,14 @@ void run_op(Pass& pass, const Op& op) {
       return move_outputs(pass, op.as<MoveOutputsOp>());
     case kKeepOutputs:
       return keep_outputs(pass);
+    case kPerHead:
+      return linear_per_head<Format>(pass, op.as<PerHeadOp>());
+    case kRoute:
+      return Router(pass, op.as<RouteOp>()).run();
+    case kMixExperts:
+      return Mixture<Format>(pass, op.as<MixExpertsOp>()).run();
+    case kRecur:
+      return recur(pass, op.as<RecurOp>());
   }
 }
 
@@ -74,6 +85,11 @@ int headrace_block_bytes(Context* context, const Heads* heads) {
     return KvLayout<typename decltype(format)::Input>(*heads).head_bytes * heads->num_kv_heads;
   });
 }
+
+// Of one layer's delta net.
+long headrace_snapshot_bytes(Context*, const DeltaNet* net) { return 4 * HeadLayout(*net).state * net->num_value_heads; }
+
+long headrace_slot_bytes(Context*, const DeltaNet* net) { return 4 * HeadLayout(*net).slot * net->num_value_heads; }
 
 void headrace_finish(Context* context, long call) { context->pool().finish(call); }
 

@@ -25,15 +25,31 @@ struct Packed {
   char* strip(long panel, int j) const { return matrix.data + (j * num_panels() + panel) * strip_bytes(); }
   char* strip_of(long output) const { return strip(output / kPanelOutputs, output / kLanes % kPanelStrips); }
 
-  void write(long output, const float* weights, uint16_t* scratch) const {
+  // The strip that begins at `output`, from `count` rows of weights. Its other lanes stay zero.
+  void write(long output, const float* weights, long count, uint16_t* scratch) const {
+    if (matrix.compact) return write_compact(output, weights, count);
     char* to = strip_of(output);
-    if (matrix.compact) {
-      const float inverse = 1.0f / (matrix.scales[output] = Compact::scale(weights, matrix.inputs));
-      for (long i = 0; i < matrix.inputs; i++) Compact::write(to, output % kLanes, i, weights[i] * inverse);
-      return;
+    for (long lane = 0; lane < count; lane++) {
+      matrix.scales[output + lane] = encode<Format>(weights + lane * matrix.inputs, matrix.inputs, scratch);
+      for (long i = 0; i < matrix.inputs; i++) at(to, lane, i) = static_cast<Stored>(scratch[i]);
     }
-    matrix.scales[output] = encode<Format>(weights, matrix.inputs, scratch);
-    for (long i = 0; i < matrix.inputs; i++) at(to, output % kLanes, i) = static_cast<Stored>(scratch[i]);
+  }
+
+  void write_compact(long output, const float* weights, long count) const {
+    const float* rows[kLanes];
+    Floats inverses{};
+    for (long lane = 0; lane < kLanes; lane++) rows[lane] = weights + lane % count * matrix.inputs;
+    for (long lane = 0; lane < count; lane++) {
+      inverses[lane] = 1.0f / (matrix.scales[output + lane] = Compact::scale(rows[lane], matrix.inputs));
+    }
+    char* unit = strip_of(output);
+    for (long first = 0; first < matrix.inputs; first += Compact::kUnitInputs, unit += Compact::kUnitBytes) {
+      Compact::write(unit, [&](int input) {
+        Floats values;
+        for (int lane = 0; lane < kLanes; lane++) values[lane] = rows[lane][first + input];
+        return values * inverses;
+      });
+    }
   }
 
   void read(long output, long size, float* out) const {
@@ -55,9 +71,8 @@ template <class Format>
 void pack(Step& step, const Matrix& matrix, const float* weights, long first, long count) {
   step.team.run(divide_up(count, kLanes), [&](long strip) {
     uint16_t* encoded = step.own.halves.reserve(matrix.inputs);
-    for (long row = strip * kLanes; row < std::min(count, (strip + 1) * kLanes); row++) {
-      Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, encoded);
-    }
+    const long row = strip * kLanes;
+    Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, std::min<long>(kLanes, count - row), encoded);
   });
 }
 

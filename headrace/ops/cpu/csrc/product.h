@@ -42,8 +42,9 @@ struct Epilogue {
 template <class Format>
 class Product {
  public:
-  Product(Workspace& own, const Matrix& matrix, Encoded inputs, Rows output, Epilogue epilogue)
-      : own_(own), packed_{matrix}, inputs_(inputs), output_(output), epilogue_(epilogue) {}
+  // Where `matrix` holds several, such as all experts, the one to use begins at `first_panel`.
+  Product(Workspace& own, const Matrix& matrix, Encoded inputs, Rows output, Epilogue epilogue, long first_panel = 0)
+      : own_(own), packed_{matrix}, inputs_(inputs), output_(output), epilogue_(epilogue), first_panel_(first_panel) {}
 
   long num_panels() const { return packed_.num_panels(); }
 
@@ -57,7 +58,7 @@ class Product {
   void multiply_panel(long panel, long first, long rows) const {
     const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
     for (int strip = 0; strip < kPanelStrips; strip += width) {
-      const Strips stored{packed_.strip(panel, strip), packed_.num_panels() * packed_.strip_bytes()};
+      const Strips stored{packed_.strip(first_panel_ + panel, strip), packed_.num_panels() * packed_.strip_bytes()};
       multiply_strips(stored, width, first, rows, panel * kPanelOutputs + strip * kLanes);
     }
   }
@@ -161,9 +162,10 @@ class Product {
   void finish(Floats (&values)[V], long row, long column) const {
     const Matrix& matrix = packed_.matrix;
     float* out = output_[row];
+    const long stored = first_panel_ * kPanelOutputs + column;
     for (int v = 0; v < V; v++) {
-      if (Format::kScaled) values[v] *= load<Floats>(matrix.scales + column + v * kLanes) * inputs_.scales[row];
-      if (matrix.bias) values[v] += load<Floats>(matrix.bias + column + v * kLanes);
+      if (Format::kScaled) values[v] *= load<Floats>(matrix.scales + stored + v * kLanes) * inputs_.scales[row];
+      if (matrix.bias) values[v] += load<Floats>(matrix.bias + stored + v * kLanes);
       if (epilogue_.cap) values[v] = soft_cap(values[v], epilogue_.cap);
     }
     if (epilogue_.gated) {
@@ -183,6 +185,7 @@ class Product {
   const Encoded inputs_;
   const Rows output_;
   const Epilogue epilogue_;
+  const long first_panel_;
 };
 
 }  // namespace headrace

@@ -50,7 +50,7 @@ struct alignas(64) Workspace {
   Scratch<uint16_t> halves;
   std::vector<Row> rows;
   std::vector<AttentionPlan> attention_plans;
-  std::vector<int> output_ends;
+  std::vector<int> output_ends, first_rows;
 };
 
 // One thread's view of a call. Only the buffers that it points to are shared with the other threads.
