@@ -31,7 +31,7 @@ class ReplicaActor:
         from headrace.engine.config import EngineConfig, gpu_defaults
         from headrace.engine.engine import Engine
         from headrace.replica.intake import Intake
-        from headrace.replica.preparation import Preparation
+        from headrace.replica.preparation import Preparation, load_image_encoder
         from headrace.replica.worker import Worker
         from headrace.text.loading import load_text
 
@@ -57,8 +57,9 @@ class ReplicaActor:
             settings.tool_call_parser,
             settings.reasoning_parser,
         )
+        encoder = load_image_encoder(folder, text, config)
         engine = Engine(folder, config, team.start(folder, config) if team else None)
-        preparation = Preparation(engine, folder, text.tokenizer, text.end_token_ids)
+        preparation = Preparation(engine, text.tokenizer, text.end_token_ids, encoder)
         self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
         self._intake = Intake(self._worker, store, self._id)
         if team:

@@ -61,9 +61,7 @@ async def measure(
     )
     engine = make_engine(folder, config, device)
     others = set(threading.enumerate())
-    worker = Worker(
-        engine, tokenizer, Preparation(engine, folder, tokenizer, [2]), store, "bench", "replica", "node"
-    )
+    worker = Worker(engine, tokenizer, Preparation(engine, tokenizer, [2]), store, "bench", "replica", "node")
     (thread,) = (each for each in set(threading.enumerate()) - others if each.name == "engine")
 
     # All are stored beforehand, so that the process does only a replica's work. First replies end in turn.

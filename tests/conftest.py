@@ -3,6 +3,7 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -47,6 +48,14 @@ def pytest_collection_modifyitems(items):
 def tiny_model(tmp_path_factory) -> Path:
     """The folder of a random Llama with the sizes of `TINY_LLAMA`. Shared: copy it before changing it."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    """Gives the folder of a random model of a type that takes images. Shared, as `tiny_model` is."""
+    from tests.image_models import save_image_model  # which waits for torch
+
+    return cache(lambda kind: save_image_model(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session")

@@ -106,9 +106,11 @@ class Admission:
                 f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"
             )
         urls = [image.url for image in request.image_urls()]
-        if urls and not self.text.tiling:
+        if urls and not self.text.images:
+            raise InvalidRequestError(f"The request has an image, and {self.text.why_no_images}.", "images")
+        if urls and self._settings.backend == "transformers":
             raise InvalidRequestError(
-                "The request has an image, and this model reads only text here.", "images"
+                "The request has an image, and --backend transformers takes none.", "images"
             )
         return urls
 

@@ -4,10 +4,11 @@ import base64
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from hashlib import blake2b
 
-from headrace.models.images import Tiling, open_image
+from headrace.models.images.files import open_image, stored_size
+from headrace.models.images.interface import Grid, ImageModel
 from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import InvalidRequestError, PromptTooLongError
 from headrace.protocol.messages import ImageUrl, Message, with_images
@@ -36,11 +37,13 @@ class Prompt:
 
 class Prompts:
     def __init__(self, text: ModelText, max_prompt_ratio: float) -> None:
-        self._tokenizer, self._template, self._tiling = text.tokenizer, text.template, text.tiling
+        self._tokenizer, self._template, self._image_model = text.tokenizer, text.template, text.images
         self._ratio = max_prompt_ratio
 
     def encode(self, request: Request, files: list[bytes], model: ModelInfo) -> Iterator[Prompt]:
         """`files` are the request's images."""
+        if files and not request.truncate_prompt_tokens:
+            self._check_image_sizes(request, files, model)
         source, images = request.source(), self._images(request, files)
         if isinstance(source[0], Message):
             chat = self._chat(request, model, may_overflow=bool(request.truncate_prompt_tokens))
@@ -76,8 +79,18 @@ class Prompts:
         check_ids(ids, param, model.vocab_size)
 
     def _images(self, request: Request, files: list[bytes]) -> list[PromptImage]:
-        tiling = self._tiling
-        return [_describe(tiling, *each) for each in zip(files, request.image_urls(), strict=True) if tiling]
+        kind = self._image_model
+        return [_describe(kind, *each) for each in zip(files, request.image_urls(), strict=True) if kind]
+
+    def _check_image_sizes(self, request: Request, files: list[bytes], model: ModelInfo) -> None:
+        """Refuses, before any is decoded, images whose own tokens do not fit."""
+        kind = self._image_model
+        assert kind
+        count = sum(
+            kind.num_tokens(kind.grid(*stored_size(file), url.detail == "low"))
+            for file, url in zip(files, request.image_urls(), strict=True)
+        )
+        self._check_length(count, f"images of {count}", "images", model)
 
     def _chat(self, request: Request, model: ModelInfo, may_overflow: bool) -> ChatPrompt:
         messages = with_images(request.source(), request.images or [])
@@ -140,25 +153,26 @@ class Prompts:
             raise PromptTooLongError(message, param, num_tokens=count, limit=limit)
 
     def _with_images(self, ids: list[int], images: list[PromptImage]) -> Prompt:
-        """Each <image> in the prompt grows into its image's placeholder."""
+        """Each image token in the prompt grows into its image's placeholder."""
         if not images:
             return Prompt(ids)
-        assert self._tiling
-        marker = self._tiling.image_token_id
-        if marker not in ids:
+        kind, tokenize = self._image_model, partial(self._tokenizer.encode, add_special_tokens=False)
+        assert kind
+        if kind.token_id not in ids:
             first = int(ids[:1] == [self._tokenizer.bos_id])
-            ids = [*ids[:first], *[marker] * len(images), *ids[first:]]
-        if ids.count(marker) != len(images):
-            message = f"The prompt has {ids.count(marker)} <image> tokens for {len(images)} images."
-            raise InvalidRequestError(message, "images")
+            ids = [*ids[:first], *kind.marker * len(images), *ids[first:]]
+        if (count := ids.count(kind.token_id)) != len(images):
+            name = self._tokenizer.id_to_token(kind.token_id)
+            raise InvalidRequestError(
+                f"The prompt has {count} {name} tokens for {len(images)} images.", "images"
+            )
         prompt = Prompt([])
         for token_id in ids:
-            if token_id != marker:
+            if token_id != kind.token_id:
                 prompt.ids.append(token_id)
                 continue
             image, start = images[len(prompt.images)], len(prompt.ids)
-            placeholder = self._tiling.placeholder(image.rows, image.columns)
-            prompt.ids += self._tokenizer.encode(placeholder, add_special_tokens=False)
+            prompt.ids += kind.placeholder(Grid(image.rows, image.columns), tokenize)
             prompt.images.append(replace(image, start=start, end=len(prompt.ids)))
         return prompt
 
@@ -188,9 +202,9 @@ def _prompt_limit(context: int, ratio: float) -> tuple[int, str]:
     return context - 1, f"a context of {context} leaves room for a reply only up to {context - 1}"
 
 
-def _describe(tiling: Tiling, file: bytes, url: ImageUrl) -> PromptImage:
-    grid = tiling.grid(open_image(file), url.detail == "low")
-    digest = blake2b(bytes(grid) + file, digest_size=16).hexdigest()
+def _describe(kind: ImageModel, file: bytes, url: ImageUrl) -> PromptImage:
+    grid = kind.grid(*open_image(file).size, url.detail == "low")
+    digest = blake2b(f"{grid.rows}x{grid.columns} ".encode() + file, digest_size=16).hexdigest()
     return PromptImage(base64.b64encode(file).decode(), digest, *grid, start=0, end=0)
 
 

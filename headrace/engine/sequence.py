@@ -1,16 +1,24 @@
 """What the engine is asked to do for one stream."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.protocol.blocks import BLOCK_SIZE, hash_blocks
 from headrace.protocol.spec import PromptImage, SamplingParams
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
     from headrace.engine.constraint import Constraint
     from headrace.engine.readout import Readout
+    from headrace.ops.batch import Ints
+
+
+class EmbeddedImage(NamedTuple):
+    # The positions, ascending, whose input is a row of `embeddings` and not their token's embedding.
+    positions: "np.ndarray"
+    embeddings: "Tensor"
 
 
 @dataclass(slots=True, eq=False)
@@ -27,9 +35,9 @@ class Sequence:
     constraint: "Constraint | None" = None
     readout: "Readout | None" = None  # until it is done
     images: list[PromptImage] = field(default_factory=list)
-    # The positions, ascending, whose input is a row of `embeddings` and not their token's embedding.
-    embedded: list[int] = field(default_factory=list)
-    embeddings: "Tensor | None" = None
+    embedded: list[EmbeddedImage] = field(default_factory=list)
+    places: "Ints | None" = None  # its first positions' rows of the rotary tables: time, height and width
+    rotary_shift: int = 0  # added to any other position, it gives that row
     speculative: bool = False
 
     slot: int | None = None

@@ -1,14 +1,13 @@
 """One step: from its plan to the runner's input, and from its results to the slots' new tokens."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from headrace.engine import sampler
+from headrace.engine.images import with_images
 from headrace.engine.masks import token_masks
 from headrace.engine.output import StepOutput
 from headrace.engine.readout import PromptEmbedding
@@ -101,17 +100,8 @@ class Step:
         return ends
 
     def _batch(self, is_member: NDArray[np.bool_]) -> Batch | None:
-        runs, rows, embeddings = self.plan.runs.compress(is_member), [], []
+        runs = self.plan.runs.compress(is_member)
         if not len(runs):
             return None
-        for slot, sequence in sorted(self._slots.with_images.items()):
-            counts, end = self.plan.runs["count"] * is_member, self.plan.ends[slot]
-            first, last = (
-                bisect_left(sequence.embedded, end - counts[slot]),
-                bisect_left(sequence.embedded, end),
-            )
-            if sequence.embeddings is not None and first < last:
-                rows.append(np.array(sequence.embedded[first:last]) - end + counts[: slot + 1].sum())
-                embeddings.append(sequence.embeddings[first:last])
-        images = (np.concatenate(rows, dtype=np.int32), torch.cat(embeddings)) if rows else (None, None)
-        return Batch(runs, int(self.plan.ends[is_member].max()), *images)
+        batch = Batch(runs, int(self.plan.ends[is_member].max()))
+        return with_images(batch, self._slots, self.plan.ends) if self._slots.with_images else batch

@@ -56,7 +56,7 @@ class StreamOptions:
 class PromptImage:
     data: str  # the file, in base64
     digest: str  # of the file and the grid
-    rows: int
+    rows: int  # these two are its `Grid`
     columns: int
     start: int  # where its placeholder is in the prompt
     end: int

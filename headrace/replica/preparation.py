@@ -11,18 +11,24 @@ from pathlib import Path
 import torch
 from llguidance import LLMatcher
 
+from headrace.engine import images
+from headrace.engine.config import EngineConfig
 from headrace.engine.constraint import Constraint
 from headrace.engine.engine import Engine
 from headrace.engine.readout import PromptEmbedding
 from headrace.engine.sequence import Sequence
-from headrace.models.images import open_image, read_tiling
+from headrace.models.images.encoder import ImageEncoder
+from headrace.models.images.files import open_image
+from headrace.models.images.interface import Grid
 from headrace.protocol.blocks import context_of, root_hash
+from headrace.protocol.errors import InvalidRequestError
 from headrace.protocol.memo import Memo
 from headrace.protocol.spec import PromptImage, StreamSpec
 from headrace.protocol.threads import FairThreads
 from headrace.replica.generation import Generation
 from headrace.replica.scoring import Scoring
 from headrace.text.grammars import Grammars
+from headrace.text.loading import ModelText
 from headrace.text.tokenizer import Tokenizer
 
 _IMAGE_CACHE_BYTES = 256 << 20
@@ -50,20 +56,29 @@ def make_sequence(generation: Generation) -> Sequence:
     return sequence
 
 
+def load_image_encoder(folder: Path, text: ModelText, config: EngineConfig) -> ImageEncoder | None:
+    """Call it before the engine starts, whose KV cache takes what is left of a GPU."""
+    if not text.images or config.backend == "transformers":
+        return None
+    return ImageEncoder(folder, text.images, config.device, config.dtype)
+
+
 class Preparation:
     """Compiles grammars and encodes images, in other threads."""
 
-    def __init__(self, engine: Engine, folder: Path, tokenizer: Tokenizer, end_token_ids: list[int]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        end_token_ids: list[int],
+        encoder: ImageEncoder | None = None,
+    ) -> None:
         self._grammars = Grammars(tokenizer, end_token_ids, engine.runner.info.vocab_size)
         self._matchers: Memo[LLMatcher] = Memo(_NUM_CACHED_GRAMMARS)
         self._compile_threads = FairThreads(2, "grammar")
         self._scoring = Scoring()
-        self._tiling = read_tiling(folder)
-        if self._tiling:
-            from headrace.models.vision import VisionEncoder
-
-            self._encoder = VisionEncoder(folder, self._tiling, engine.config.device)
-        self._tile_threads = ThreadPoolExecutor(engine.config.threads, "vision")
+        self._encoder = None if engine.runner.backend.name == "transformers" else encoder
+        self._piece_threads = ThreadPoolExecutor(engine.config.threads, "vision")
         self._encoded: OrderedDict[str, torch.Tensor] = OrderedDict()  # least recent first
         self._encoding = asyncio.Lock()  # so that the streams that share a new image encode it once
         self.num_images_encoded = 0
@@ -76,12 +91,12 @@ class Preparation:
                 spec, sequence.token_ids[sequence.num_prompt_tokens :]
             )
         if spec.images:
-            assert self._tiling
-            parts = [await self._embeddings(image, spec.cache_salt) for image in spec.images]
-            sequence.embeddings = parts[0] if len(parts) == 1 else torch.cat(parts)
-            spans = (position for image in spec.images for position in range(image.start, image.end))
-            sequence.embedded = [at for at in spans if spec.prompt_ids[at] == self._tiling.image_token_id]
-            assert len(sequence.embedded) == len(sequence.embeddings)
+            if not (encoder := self._encoder):
+                raise InvalidRequestError(
+                    "This model runs on transformers, which gets only text here.", "images"
+                )
+            embeddings = [await self._embeddings(encoder, image, spec.cache_salt) for image in spec.images]
+            images.attach(sequence, encoder.model, embeddings)
         if generation.awaits_scores:
             sequence.readout = await self._scoring.readout(spec, generation.over)
 
@@ -92,12 +107,12 @@ class Preparation:
             await asyncio.to_thread(matcher.consume_tokens, output_ids)
         return Constraint(matcher)
 
-    async def _embeddings(self, image: PromptImage, salt: str) -> torch.Tensor:
+    async def _embeddings(self, encoder: ImageEncoder, image: PromptImage, salt: str) -> torch.Tensor:
         key = image.digest + salt
         if key not in self._encoded:
             async with self._encoding:
                 if key not in self._encoded:
-                    self._encoded[key] = await self._encode(image)
+                    self._encoded[key] = await self._encode(encoder, image)
                     self.num_images_encoded += 1
         embeddings = self._encoded[key]
         self._encoded.move_to_end(key)
@@ -105,11 +120,10 @@ class Preparation:
             self._encoded.popitem(last=False)
         return embeddings
 
-    async def _encode(self, image: PromptImage) -> torch.Tensor:
-        tiling, run = self._encoder.tiling, asyncio.get_running_loop().run_in_executor
-        tiles = await asyncio.to_thread(
-            lambda: tiling.tiles(open_image(base64.b64decode(image.data)), image.rows, image.columns)
+    async def _encode(self, encoder: ImageEncoder, image: PromptImage) -> torch.Tensor:
+        grid, run = Grid(image.rows, image.columns), asyncio.get_running_loop().run_in_executor
+        pieces = await asyncio.to_thread(
+            lambda: encoder.model.pieces(open_image(base64.b64decode(image.data)), grid)
         )
-        return torch.cat(
-            await asyncio.gather(*(run(self._tile_threads, self._encoder.encode, each) for each in tiles))
-        )
+        parts = await asyncio.gather(*(run(self._piece_threads, encoder.encode, each) for each in pieces))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -40,7 +40,7 @@ class ChatPrompt(NamedTuple):
 
 
 class ChatTemplate:
-    """`choice` is the setting `chat_template`. With `parts`, the template reads content as a list of parts.
+    """`choice` is the setting `chat_template`. `image_marker` stands for an image, if the model takes them.
 
     A model whose own template is broken still loads, and refuses only chat requests.
     """
@@ -51,13 +51,14 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         model_id: str = "",
         choice: str | None = None,
-        parts: bool = False,
+        image_marker: str = "",
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
         self._source = find_source(folder, model_id, choice, tokenizer.tekken)
         self.jinja = self._source.jinja
-        self._tokenizer, self._parts = tokenizer, parts and self._source.is_own
+        self._tokenizer, self._image_marker = tokenizer, image_marker
+        self._reads_parts = bool(image_marker) and self._source.is_own
         both = self.jinja + (self._source.for_tools or "")
         self._control = ControlTokens(tokenizer, both)
         self.call_format, self.reasoning_format = choose_formats(
@@ -151,22 +152,33 @@ class ChatTemplate:
     ) -> tuple[list[Json], list[Json] | None]:
         """As the template reads them."""
         messages, traits = list(map(_with_parts, messages)), traits_of(source)
+        only_parts = self._reads_parts and not traits.reads_strings
+
+        def keeps_parts(message: Json) -> bool:
+            """Some templates read a list only where an image can be."""
+            return only_parts or (self._reads_parts and any(map(_is_image, message["content"])))
+
+        # The template may join them, and two halves would make a control token.
+        messages = [
+            each | {"content": _merged(each["content"])} if keeps_parts(each) else each for each in messages
+        ]
         if len(messages) > 1 and (traits.has_one_system or traits.alternates or traits.forgets_system):
             # Either way that makes a blank line, since `_joined` gives each part a line.
-            messages = in_readable_order(messages, traits, separator="\n\n" if self._parts else "")
+            messages = in_readable_order(messages, traits, separator="\n\n" if only_parts else "")
         is_plain = all(len(message) == 2 and message["role"] != "tool" for message in messages)
         if not is_plain:
             messages = history.tidied(messages)
-        if self._parts:  # the template may join them, and two halves would make a control token
-            messages = [message | {"content": _merged(message["content"])} for message in messages]
         # From here on, a control token is one that we or the template wrote.
         messages, tools = self._control.disguise([messages, tools or None])
         if not is_plain:
             messages = tool_prompts.with_calls(messages, self.call_format, traits)
         if tools:
             messages, tools = tool_prompts.with_tools(messages, tools, self.call_format, traits)
-        join = _merged if self._parts else _joined
-        messages = [message | {"content": join(message["content"])} for message in messages]
+        for message in messages:
+            if keeps_parts(message):
+                message["content"] = _merged(message["content"], "" if only_parts else "\n")
+            else:
+                message["content"] = _joined(message["content"], self._image_marker)
         return list(map(with_thinking_part, messages)) if traits.reads_thinking_parts else messages, tools
 
     def _find_end_of_turn(self) -> None:
@@ -187,22 +199,24 @@ def _with_parts(message: Json) -> Json:
     return fields | {"content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
 
 
-def _merged(parts: list[Json]) -> list[Json]:
+def _merged(parts: list[Json], separator: str = "") -> list[Json]:
     merged: list[Json] = []
     for is_text, run in groupby(parts, lambda part: part.get("type") == "text"):
         alike = list(run)
-        merged += [{"type": "text", "text": "".join(map(_part_text, alike))}] if is_text else alike
+        merged += [{"type": "text", "text": separator.join(map(_part_text, alike))}] if is_text else alike
     return merged
 
 
-def _joined(parts: list[Json]) -> str:
-    return "\n".join(map(_part_text, parts))
+def _joined(parts: list[Json], image_marker: str = "") -> str:
+    return "\n".join((image_marker or "<image>") if _is_image(part) else _part_text(part) for part in parts)
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image"
 
 
 def _part_text(part: Any) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": "image"}:
-            return "<image>"
     raise InvalidRequestError('Each content part must be {"type": "text", "text": "..."}.', "messages")

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.models.images import Tiling, read_tiling
+from headrace.models.images.interface import ImageModel, TextOnlyError
+from headrace.models.images.kinds import read_image_model
 from headrace.text.chat import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
@@ -12,7 +13,8 @@ class ModelText(NamedTuple):
     tokenizer: Tokenizer
     template: ChatTemplate
     end_token_ids: list[int]
-    tiling: Tiling | None
+    images: ImageModel | None
+    why_no_images: str
 
 
 def load_text(
@@ -24,11 +26,12 @@ def load_text(
     reasoning_parser: str | None = None,
 ) -> ModelText:
     """`source` and `template` are the settings `tokenizer` and `chat_template`."""
-    tokenizer, tiling = Tokenizer(source or folder, folder), read_tiling(folder)
-    reads_parts = tiling is not None
-    chat = ChatTemplate(
-        folder, tokenizer, model_id, template, reads_parts, tool_call_parser, reasoning_parser
-    )
-    return ModelText(
-        tokenizer, chat, list(dict.fromkeys(tokenizer.end_token_ids + chat.end_token_ids)), tiling
-    )
+    tokenizer = Tokenizer(source or folder, folder)
+    try:
+        images, why_no_images = read_image_model(folder), ""
+    except TextOnlyError as reason:
+        images, why_no_images = None, str(reason)
+    marker = "".join(tokenizer.id_to_token(each) or "" for each in images.marker) if images else ""
+    chat = ChatTemplate(folder, tokenizer, model_id, template, marker, tool_call_parser, reasoning_parser)
+    end_token_ids = list(dict.fromkeys(tokenizer.end_token_ids + chat.end_token_ids))
+    return ModelText(tokenizer, chat, end_token_ids, images, why_no_images)

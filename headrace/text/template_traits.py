@@ -12,6 +12,7 @@ _CALL_ID = "a" * 9
 
 
 class Traits(NamedTuple):
+    reads_strings: bool  # as a message's content, and not only lists of parts
     reads_tools: bool
     reads_calls: bool
     # "quoted": an object, whose strings the template would print without their quotes.
@@ -26,6 +27,7 @@ class Traits(NamedTuple):
 def traits_of(template: str) -> Traits:
     reads_calls = "tool_calls" in template
     return Traits(
+        reads_strings="Oslo" in _render(template, [{"role": "user", "content": "Oslo"}]),
         reads_tools=re.search(r"""(?<![.'"])\btools\b""", template) is not None,  # not a message's field
         reads_calls=reads_calls,
         arguments=_form_of_arguments(template) if reads_calls else "object",

@@ -40,7 +40,7 @@ class Bench:
             return output
 
         engine.step = rationed
-        preparation = Preparation(engine, self.folder, self.tokenizer, [2])
+        preparation = Preparation(engine, self.tokenizer, [2])
         worker = Worker(
             engine, self.tokenizer, preparation, self.store, "cluster", f"replica{len(self.workers)}", "node"
         )

@@ -83,7 +83,7 @@ def test_control_tokens_stay_text_in_any_field(make_chat):
 def test_a_control_token_cannot_be_typed_in_halves(make_folder):
     template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
     folder = make_folder(tokenizer_config={"chat_template": template})
-    chat = ChatTemplate(folder, Tokenizer(folder), parts=True)
+    chat = ChatTemplate(folder, Tokenizer(folder), image_marker="<image>")
     assert EOS not in chat.encode(user([{"type": "text", "text": half} for half in ("a</", "s>")]))
 
 
