@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks import report, workloads
+from benchmarks import gpu_experts, report, workloads
 from benchmarks.timing import Timing, check_counts, wall_time
 from benchmarks.workers.engine import BareEngine
 from benchmarks.workers.generate import Generate
@@ -176,7 +176,9 @@ def freeing(work: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument(
+        "--shapes", nargs="+", choices=[*SHAPES, *gpu_experts.SHAPES], default=list(SHAPES)[:2]
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
     args = parser.parse_args()
     if DEVICE == "cpu":
@@ -186,6 +188,9 @@ def main() -> None:
     print(f"{card}: {bandwidth / 1e9:,.0f} GB/s read, {flops / 1e12:,.1f} TFLOP/s in {DTYPE}")
 
     for shape in args.shapes:
+        if shape in gpu_experts.SHAPES:
+            freeing(gpu_experts.run, shape, args.scale, DEVICE, DTYPE, bandwidth, flops)
+            continue
         tokens = Tokens(SHAPES[shape][2][0], args.scale)
         with tempfile.TemporaryDirectory() as folder:
             in_layers, in_head = freeing(save_model, shape, folder)

@@ -23,7 +23,9 @@ options = ["-c", os.devnull, "--rootdir=.", "--confcutdir=tests/cuda", "--import
 status = python("-m", "pytest", *options, "tests/cuda", *sys.argv[1:])
 if torch.cuda.is_available():
     status |= python("-m", "benchmarks.gpu")
+    if torch.cuda.get_device_properties().total_memory >= 78e9:
+        status |= python("-m", "benchmarks.gpu", "--shapes", "qwen3-30b-a3b")
 else:
-    status |= python("-m", "benchmarks.gpu", "--shapes", "toy", "--scale", "0.01")
+    status |= python("-m", "benchmarks.gpu", "--shapes", "toy", "toy-experts", "--scale", "0.01")
     print("There is no GPU here: the kernels ran in Triton's interpreter, and those rates mean nothing.")
 sys.exit(status)
