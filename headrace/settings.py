@@ -60,6 +60,8 @@ class Settings(BaseSettings):
     """Runs the Python code that comes with the model."""
     draft_model: str | None = None
     """A smaller model with the same vocabulary, to guess tokens for `speculative` requests."""
+    mtp: bool = False
+    """Guesses tokens with the model's own multi-token prediction head. Requests then speculate by default."""
     embedding_model: str | None = None
     """The model behind /v1/embeddings. Default: the served one."""
     served_embedding_model_name: str | None = None

@@ -112,7 +112,7 @@ _LIMITED_VALUES = {
     "response_role": Limit("replies have the role assistant", ("assistant",)),
     "root_path": Limit(_BEHIND_A_PROXY),
     "runner": Limit(_OTHER_MODELS, ("auto", "generate")),
-    "speculative_config": Limit("use --draft-model, and send `speculative` in requests"),
+    "speculative_config": Limit("use --mtp, or use --draft-model and send `speculative` in requests"),
     "ssl_ca_certs": Limit(_BEHIND_A_PROXY),
     "ssl_certfile": Limit(_BEHIND_A_PROXY),
     "ssl_keyfile": Limit(_BEHIND_A_PROXY),

@@ -73,7 +73,8 @@ class Admission:
         self.prompts = Prompts(self.text, settings.max_prompt_ratio)
         self.compiler = Compiler(self.text)
         self._settings = settings
-        self._defaults = _model_defaults(folder) | _stated(settings.override_generation_config)
+        self._defaults = _model_defaults(folder) | ({"speculative": True} if settings.mtp else {})
+        self._defaults |= _stated(settings.override_generation_config)
 
     async def admit(self, request: Request, size: int, model: ModelInfo) -> list[StreamSpec]:
         """`size` is the request's, in bytes."""

@@ -1,6 +1,6 @@
-"""Plans the passes of a smaller model, which writes its guesses straight into the slot table.
+"""Plans the passes of a smaller model or a prediction head, which write their guesses into the slot table.
 
-It samples with the sequence's own noise and penalties, so that the two models mostly agree.
+They sample with the sequence's own noise and penalties, so that they mostly agree with the model.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from headrace.ops.batch import RUN, Batch
 
 DRAFT_ROWS = 128  # of one pass
 
+Run = tuple[int, int, int, int, int]  # the fields of RUN
+
 
 @dataclass(slots=True)
 class _Progress:
@@ -19,7 +21,7 @@ class _Progress:
     num_computed: int = 0  # at least so many positions are in the draft model's cache
 
 
-class Drafter:
+class ModelDrafter:
     def __init__(self, slots: Slots, max_model_len: int) -> None:
         self._slots, self._max_model_len = slots, max_model_len
         self._progress: dict[int, _Progress] = {}  # by slot
@@ -50,7 +52,33 @@ class Drafter:
                 if rows > behind:
                     granted[slot] = count
         passes = [first_pass] if first_pass else []
-        for ahead in range(max(granted.values(), default=0) - 1):
-            passes.append([(slot, ahead, 1, 1, 0) for slot, count in granted.items() if count > ahead + 1])
-        longest = max((starts[slot] + count for slot, count in wanted.items()), default=0)
-        return [Batch(np.array(runs, RUN), int(longest)) for runs in passes], granted
+        return _batches(self._slots, passes + _following_passes(granted), wanted), granted
+
+
+class HeadDrafter:
+    """The model's own pass fills a prediction head's cache, so it is never behind."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+
+    def takes(self, slot: int, count: int) -> bool:
+        return not self._slots.sequences[slot].constraint
+
+    def plan(self, wanted: dict[int, int], previous: dict[int, int]) -> tuple[list[Batch], dict[int, int]]:
+        first_pass = [(slot, -1, 1, 1, int(self._slots.first_unwritten[slot])) for slot in wanted]
+        passes = [first_pass, *_following_passes(wanted)] if wanted else []
+        return _batches(self._slots, passes, wanted), wanted
+
+
+def _following_passes(counts: dict[int, int]) -> list[list[Run]]:
+    """Each takes the draft that the pass before it wrote."""
+    return [
+        [(slot, ahead, 1, 1, 0) for slot, count in counts.items() if count > ahead + 1]
+        for ahead in range(max(counts.values(), default=0) - 1)
+    ]
+
+
+def _batches(slots: Slots, passes: list[list[Run]], counts: dict[int, int]) -> list[Batch]:
+    starts = slots.starts
+    longest = max((starts[slot] + count for slot, count in counts.items()), default=0)
+    return [Batch(np.array(runs, RUN), int(longest)) for runs in passes]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.engine.config import EngineConfig
-from headrace.engine.drafter import Drafter
+from headrace.engine.drafter import HeadDrafter, ModelDrafter
 from headrace.engine.runner import Runner
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.slots import Counts
+from headrace.models.decoder import Decoder
 from headrace.ops.batch import Batch
 from headrace.ops.table import MAX_DRAFTS
 
@@ -26,8 +27,8 @@ class Drafts(NamedTuple):
 
     counts: Counts
     guesses: dict[int, list[int]]  # by slot, from a lookup
-    modelled: dict[int, int]  # by slot, how many the draft model writes
-    passes: list[Batch]  # of the draft model
+    modelled: dict[int, int]  # by slot, how many the draft model or the prediction head writes
+    passes: list[Batch]  # of that one
 
 
 @dataclass(slots=True)
@@ -79,8 +80,15 @@ class Speculator:
         self._scheduler, self._slots, draft_model = scheduler, scheduler.slots, runner.draft_model
         self._weight_rows = _WEIGHT_ROWS[config.device]
         self._most_rows = _FULL * self._weight_rows
-        self._drafter = Drafter(self._slots, draft_model.max_model_len) if draft_model else None
-        self._draft_share = draft_model.weight_bytes / runner.model.weight_bytes if draft_model else 0.0
+        self._drafter: ModelDrafter | HeadDrafter | None = None
+        self._draft_share = 0.0  # a draft pass's cost, over the model's
+        if draft_model:
+            self._drafter = ModelDrafter(self._slots, draft_model.max_model_len)
+            self._draft_share = draft_model.weight_bytes / runner.model.weight_bytes
+        elif config.mtp:
+            network = runner.model.network
+            assert isinstance(network, Decoder)
+            self._drafter, self._draft_share = HeadDrafter(self._slots), network.draft_share
         self._streams: dict[str, _Stream] = {}
         self._last = Drafts(np.zeros(0, np.int64), {}, {}, [])
         self.num_drafted = self.num_accepted = 0

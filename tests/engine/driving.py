@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from headrace.engine.config import EngineConfig
 from headrace.engine.engine import Engine
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation import Drafts
 from headrace.ops.batch import read_logprobs
 from headrace.ops.cpu import native
 from headrace.protocol.spec import SamplingParams
@@ -125,3 +127,30 @@ def run(engine: Engine, *sequences: Sequence) -> Trace:
     for sequence in sequences:
         engine.add(sequence)
     return Trace(engine).finish()
+
+
+def assert_same(trace, alone, skip=0, name="request"):
+    actual, expected = torch.stack(trace.logits[name]), torch.stack(alone.logits[name][skip:])
+    assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))
+    assert trace.outputs[name] == alone.outputs[name][skip:]
+
+
+def was_preempted(trace):
+    """Whether the request had to compute a position again."""
+    return any(after.start < before.stop for before, after in pairwise(trace.chunks["request"]))
+
+
+def with_planted_drafts(engine, prompt, output):
+    """Right and wrong ones for the first slot, planned before the verdict on the last is known."""
+    slots, expected = engine.slots, [*prompt, *output]
+
+    def propose(counts, row_limit):
+        drafts = Drafts(counts * 0, {}, {}, [])
+        if counts[0] == 1 and (length := int(slots.starts[0]) + 1) > len(prompt):
+            guess = [*expected[length : length + length % 7], *[5, 6] * (length % 3 == 0)]
+            drafts.counts[0] = engine.scheduler.make_room(0, min(len(guess), len(expected) - length - 1))
+            drafts.guesses[0] = guess[: drafts.counts[0]]
+        return drafts
+
+    engine.speculator.propose = propose
+    return engine

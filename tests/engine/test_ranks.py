@@ -10,7 +10,7 @@ from headrace.engine.engine import Engine
 from headrace.engine.ranks import Ranks
 from headrace.engine.runner import Runner
 from headrace.models.config import read_config
-from headrace.models.sharding import shard_config
+from headrace.models.loading import check_divisible
 from headrace.protocol.errors import StartupError
 from tests.engine.driving import (
     REFERENCE,
@@ -21,13 +21,15 @@ from tests.engine.driving import (
     record_logits,
     run,
 )
-from tests.models.parity import SHAPES, TOLERANCE, assert_close
+from tests.models.parity import TOLERANCE, assert_close
+from tests.models.shapes import FAMILIES, SHAPES
 from tests.tiny_models import save_tiny_model
 
 CASES = [
     ({"attention_bias": True, "mlp_bias": True}, "reference"),
     (SHAPES["phi3"], "reference"),
     (SHAPES["gemma3"], "cuda"),
+    *((shape, "reference") for shape in FAMILIES.values()),
 ]
 
 
@@ -83,5 +85,5 @@ def test_an_all_reduce_that_gives_wrong_sums_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_model_that_cannot_be_split_is_refused(tiny_model):
-    with pytest.raises(StartupError, match="4 does not divide the model's num_key_value_heads of 2"):
-        shard_config(read_config(tiny_model), 4)
+    with pytest.raises(StartupError, match="3 does not divide the model's num_attention_heads of 4"):
+        check_divisible(read_config(tiny_model), 3)

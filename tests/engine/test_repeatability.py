@@ -1,15 +1,21 @@
 """On the cpu back end, nothing but the request decides a bit of its logits."""
 
 import os
-from itertools import pairwise
 
 import pytest
-import torch
 
-from headrace.engine.speculation import Drafts
 from headrace.ops.cpu import native
 from headrace.protocol.blocks import BLOCK_SIZE
-from tests.engine.driving import CPU_KERNELS, make_engine, make_sequence, random_ids, run
+from tests.engine.driving import (
+    CPU_KERNELS,
+    assert_same,
+    make_engine,
+    make_sequence,
+    random_ids,
+    run,
+    was_preempted,
+    with_planted_drafts,
+)
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
@@ -38,17 +44,6 @@ def others(count=31):
         make_sequence(f"other-{i}", PROMPT[: shared[i % 7]] + random_ids(1 + 3 * i, i + 1), 20 + i, seed=i)
         for i in range(count)
     ]
-
-
-def assert_same(trace, alone, skip=0, name="request"):
-    actual, expected = torch.stack(trace.logits[name]), torch.stack(alone.logits[name][skip:])
-    assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))
-    assert trace.outputs[name] == alone.outputs[name][skip:]
-
-
-def was_preempted(trace):
-    """Whether the request had to compute a position again."""
-    return any(after.start < before.stop for before, after in pairwise(trace.chunks["request"]))
 
 
 GEMMA = {"kind": "gemma2", "head_dim": 24, "sliding_window": 100, "attn_logit_softcapping": 5.0}
@@ -135,20 +130,8 @@ def test_in_blocks_that_others_have_used(model, kernels, alone):
 
 
 def test_with_drafts(model, kernels, alone):
-    """Right and wrong ones, planned before the verdict on the last is known."""
-    engine, sequence = make_engine(model, **kernels), make_request()
-    slots, expected = engine.slots, [*PROMPT, *alone.tokens("request")]
-
-    def propose(counts, row_limit):
-        drafts = Drafts(counts * 0, {}, {}, [])
-        if counts[0] == 1 and (length := int(slots.starts[0]) + 1) > len(PROMPT):
-            guess = [*expected[length : length + length % 7], *[5, 6] * (length % 3 == 0)]
-            drafts.counts[0] = engine.scheduler.make_room(0, min(len(guess), len(expected) - length - 1))
-            drafts.guesses[0] = guess[: drafts.counts[0]]
-        return drafts
-
-    engine.speculator.propose = propose
-    trace = run(engine, sequence)
+    engine = with_planted_drafts(make_engine(model, **kernels), PROMPT, alone.tokens("request"))
+    trace = run(engine, make_request())
     assert 5 < engine.speculator.num_accepted < sum(map(len, trace.chunks["request"][1:])) - trace.num_steps
     assert_same(trace, alone)
 

@@ -9,15 +9,18 @@ from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModelForCausalLM
 
 from headrace.engine.runner import Runner
-from headrace.models.config import read_config, read_geometry
-from headrace.models.decoder import load_decoder
-from headrace.models.sharding import Shard, shard_config
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.config import read_config
+from headrace.models.families import load_decoder
+from headrace.models.sharding import Shard
+from headrace.models.source import Source
 from headrace.ops import probe
 from headrace.ops.cpu import native
-from headrace.ops.reference import ReferenceBackend
+from headrace.ops.reference.backend import ReferenceBackend
 from tests.engine.driving import engine_config, random_ids
 from tests.models.parity import TOLERANCE
-from tests.tiny_models import save_tiny_model
+from tests.models.shapes import SHAPES
+from tests.tiny_models import load_with_transformers, save_tiny_model
 
 PROMPT = random_ids(24)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -96,8 +99,7 @@ EDITS = {
 
 @torch.no_grad()
 def assert_like_transformers(folder, backends):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    expected = model(torch.tensor([PROMPT])).logits[0]
+    expected = load_with_transformers(folder)(torch.tensor([PROMPT])).logits[0]
     for backend in backends:
         runner = Runner(folder, engine_config(backend=backend))
         actual = probe.run(runner.logits, runner.table, [probe.Chunk(PROMPT, 0, [0, 1], len(PROMPT))])
@@ -127,6 +129,25 @@ def test_fields_that_are_left_over_from_another_family(tmp_path, kind):
     assert_like_transformers(tmp_path, ["reference"])
 
 
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "granitemoe", "deepseek-v3", "qwen3.5-moe"])
+def test_experts_as_transformers_holds_them_in_memory(tmp_path, name):
+    published = save_tiny_model(tmp_path / "published", **SHAPES[name])
+    load_with_transformers(published).save_pretrained(tmp_path, save_original_format=False)
+    assert set(load_file(tmp_path / "model.safetensors")) != set(load_file(published / "model.safetensors"))
+    assert_like_transformers(tmp_path, ["reference"])
+
+
+def test_experts_as_qwen3_vl_is_published(tmp_path):
+    save_tiny_model(tmp_path, **SHAPES["qwen3-vl-moe"])
+    tensors = load_file(tmp_path / "model.safetensors")
+    stacked = [name for name in tensors if ".experts." in name]
+    assert tensors[stacked[0]].shape in ((8, 64, 40), (8, 80, 64))
+    save_file(
+        tensors | {name: tensors[name].mT.contiguous() for name in stacked}, tmp_path / "model.safetensors"
+    )
+    assert_like_transformers(tmp_path, ["reference"])
+
+
 def test_a_config_as_transformers_4_wrote_it(tmp_path):
     """It left out the defaults, and had the rotary settings at the top."""
     save_tiny_model(tmp_path, "gemma", head_dim=16, num_key_value_heads=4, tie_word_embeddings=True)
@@ -143,9 +164,7 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path):
 )
 def test_a_rank_finds_the_head_and_keeps_equal_ones_once(folder, edit, is_shared):
     EDITS[edit](folder)
-    whole = read_config(folder)
-    part = shard_config(whole, 2)
-    backend = ReferenceBackend(read_geometry(part), "cpu", "float32")
-    decoder = load_decoder(part, Shard(folder, whole, 1, 2), backend, 64)
+    backend = ReferenceBackend("cpu", "float32")
+    decoder = load_decoder(Source(read_config(folder), Checkpoint(folder), backend, 64, Shard(1, 2)))
     assert decoder.head.weight.equal(load_file(folder / "model.safetensors")[HEAD])
     assert (decoder.head is decoder.embedding) == is_shared

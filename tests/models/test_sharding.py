@@ -1,84 +1,72 @@
+"""What a rank reads. tests/engine/test_ranks.py checks what the ranks compute together."""
+
+from collections import Counter
+
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-from transformers import LlamaConfig
+from safetensors.torch import load_file, save_file
 
+from headrace.models import checkpoint
+from headrace.models.config import read_config
+from headrace.models.families import load_decoder
 from headrace.models.sharding import Shard
+from headrace.models.source import Source
+from headrace.ops.reference.backend import ReferenceBackend
 from headrace.protocol.errors import StartupError
+from tests.models.shapes import SHAPES
+from tests.tiny_models import save_tiny_model
 
-CONFIG = LlamaConfig(hidden_size=16, num_attention_heads=4, num_key_value_heads=2, intermediate_size=24)
-PROJECTIONS = {  # the shape, the axis that is split, and the sections along it
-    "a.q_proj.weight": ((16, 16), 0, [16]),
-    "a.k_proj.bias": ((8,), 0, [8]),
-    "a.qkv_proj.weight": ((32, 16), 0, [16, 8, 8]),
-    "a.gate_up_proj.weight": ((48, 16), 0, [24, 24]),
-    "a.down_proj.weight": ((16, 24), 1, [24]),
-}
+# Every rank has these whole.
+WHOLE = ("embed_tokens", "lm_head", "norm", ".gate.", "router", "_a_proj", "shared_expert_gate")
+ADDED_ONCE = ("o_proj.bias", "down_proj.bias", "down_proj_bias")
 
 
-@pytest.fixture
-def tensors(tmp_path):
-    tensors = {name: torch.randn(shape).bfloat16() for name, (shape, _, _) in PROJECTIONS.items()}
-    tensors |= {"a.o_proj.bias": torch.ones(16), "a.up_proj.weight": torch.ones(24, 16, dtype=torch.int8)}
-    save_file(tensors, tmp_path / "model.safetensors")
-    return tensors
+def load_rank(folder, rank):
+    backend = ReferenceBackend("cpu", "float32")
+    load_decoder(Source(read_config(folder), checkpoint.Checkpoint(folder), backend, 64, Shard(rank, 2)))
 
 
-@pytest.fixture
-def sizes_read(monkeypatch):
-    sizes = []
-
-    class Slices:
-        """A file that cannot give a whole tensor."""
-
-        def __init__(self, *arguments):
-            self.file = safe_open(*arguments)
-            self.keys = self.file.keys
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            self.file.__exit__(*error)
-
-        def get_slice(self, name):
-            self.stored = self.file.get_slice(name)
-            self.get_shape = self.stored.get_shape
-            return self
-
-        def __getitem__(self, index):
-            sizes.append(self.stored[index].numel())
-            return self.stored[index]
-
-    monkeypatch.setattr("headrace.models.checkpoint.safe_open", Slices)
-    return sizes
-
-
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("name", PROJECTIONS)
-def test_a_rank_reads_its_share_and_no_more(tmp_path, tensors, sizes_read, name, rank):
-    _, axis, sections = PROJECTIONS[name]
-    expected = torch.cat([part.chunk(2, axis)[rank] for part in tensors[name].split(sections, axis)], axis)
-    share = Shard(tmp_path, CONFIG, rank, 2).read(name, *expected.shape)
-    assert torch.equal(share, expected) and share.is_contiguous()
-    assert sum(sizes_read) == tensors[name].numel() // 2
-
-
-def test_a_bias_after_the_sum_is_added_once(tmp_path, tensors):
-    biases = [Shard(tmp_path, CONFIG, rank, 2).read("a.o_proj.bias", 16) for rank in (0, 1)]
-    assert torch.equal(sum(biases), tensors["a.o_proj.bias"])
+@pytest.mark.parametrize("name", ["phi3", "gpt-oss", "granitemoe", "qwen3-next", "qwen3.5", "deepseek-v3"])
+def test_a_rank_reads_its_share_and_no_more(tmp_path, monkeypatch, name):
+    sizes = {
+        name: each.numel()
+        for name, each in load_file(save_tiny_model(tmp_path, **SHAPES[name]) / "model.safetensors").items()
+    }
+    sizes_read = Counter()
+    monkeypatch.setattr(
+        checkpoint, "_unquantized", lambda name, read: sizes_read.update({name: read.numel()}) or read
+    )
+    load_rank(tmp_path, 1)
+    for name, size in sizes.items():
+        if not name.endswith(ADDED_ONCE):
+            assert sizes_read[name] == (size if any(part in name for part in WHOLE) else size // 2), name
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "message"),
+    ("num_ranks", "heads"), [(2, [[0, 1], [2, 3]]), (8, [[rank // 2] for rank in range(8)])]
+)
+def test_kv_heads_are_divided_or_repeated(num_ranks, heads):
+    assert [list(Shard(rank, num_ranks).divide_kv_heads(4)) for rank in range(num_ranks)] == heads
+    with pytest.raises(StartupError, match="does not divide the model's num_key_value_heads of 3"):
+        Shard(0, num_ranks).divide_kv_heads(3)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
     [
-        ("a.q_proj.weight", (4, 16), r"has shape \(16, 16\), but config.json implies \(8, 16\)"),
-        ("a.down_proj.weight", (16, 16), r"has shape \(16, 24\), but config.json implies \(16, 32\)"),
-        ("a.up_proj.weight", (12, 16), "is int8"),
-        ("a.v_proj.weight", (4, 16), "have no tensor a.v_proj.weight"),
+        (
+            "self_attn.q_proj",
+            torch.ones(128, 64),
+            r"has shape \(128, 64\), but config.json implies \(64, 64\)",
+        ),
+        ("mlp.down_proj", torch.ones(64, 96), r"has shape \(64, 96\), but config.json implies \(64, 128\)"),
+        ("mlp.up_proj", torch.ones(128, 64, dtype=torch.int8), "is int8"),
+        ("self_attn.v_proj", None, "have no tensor model.layers.1.self_attn.v_proj.weight"),
     ],
 )
-def test_a_share_is_checked_like_a_whole_tensor(tmp_path, tensors, name, shape, message):
+def test_a_share_is_checked_like_a_whole_tensor(tmp_path, name, tensor, message):
+    file = save_tiny_model(tmp_path) / "model.safetensors"
+    tensors = load_file(file) | {f"model.layers.1.{name}.weight": tensor}
+    save_file({name: each.clone() for name, each in tensors.items() if each is not None}, file)
     with pytest.raises(StartupError, match=message):
-        Shard(tmp_path, CONFIG, 1, 2).read(name, *shape)
+        load_rank(tmp_path, 1)
