@@ -15,7 +15,7 @@ QWEN_NAMES = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
 def save_with_head(folder, name, agrees=False):
-    """transformers saves no head, so it saves one more layer, which gets the names that heads are published with.
+    """transformers saves no head, so it saves one more layer, which then gets a published head's names.
 
     With `agrees` the layers change the embedding only a little, so the head often guesses the model's token.
     """
@@ -55,12 +55,14 @@ def save_with_head(folder, name, agrees=False):
 def transformers_drafts(folder, token_ids, num_drafts=0):
     """The head's logits from position 1 on. The last `num_drafts` tokens are drafts, which it wrote itself."""
     model = load_with_transformers(folder)
+    ids = torch.tensor([token_ids])
+    hidden = model.base_model(ids[:, : len(token_ids) - num_drafts - 1]).last_hidden_state
     if hasattr(model.config, "linear_num_key_heads"):
         model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+        del model.base_model.layers[-1]  # a delta net, whose norm the head would take for its own kind
     else:
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}\."]
-    head, ids = MtpModel.from_pretrained(model), torch.tensor([token_ids])
-    hidden = model.base_model(ids[:, : len(token_ids) - num_drafts - 1]).last_hidden_state
+    head = MtpModel.from_pretrained(model)
     for end in range(len(token_ids) - num_drafts, len(token_ids) + 1):
         states = head.forward_layer(0, hidden, torch.arange(1, end)[None], None, input_ids=ids[:, 1:end])
         hidden = torch.cat([hidden, states[:, -1:]], dim=1)
