@@ -1,7 +1,25 @@
-"""Who holds which KV block, and which blocks can be found again by their hash."""
+"""Who holds which block of one group, and which blocks can be found again by their hash."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+
+Queue = OrderedDict[int, None]  # of blocks, the first to be evicted first
+
+
+class Changes:
+    """The hashes stored (True) or evicted since the last `take`."""
+
+    def __init__(self) -> None:
+        self._notes: dict[bytes, bool] = {}
+
+    def note(self, block_hash: bytes, stored: bool) -> None:
+        # Opposite changes cancel, which bounds the notes even if nobody takes them.
+        if self._notes.pop(block_hash, None) is None:
+            self._notes[block_hash] = stored
+
+    def take(self) -> dict[bytes, bool]:
+        notes, self._notes = self._notes, {}
+        return notes
 
 
 class BlockPool:
@@ -9,19 +27,21 @@ class BlockPool:
         self.num_blocks, self._on_evict = num_blocks, on_evict
         self._holders = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # a stack, so untouched memory is used last
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recent first
-        self._kept: OrderedDict[int, None] = OrderedDict()  # the same, but evicted last
+        self._evictable = Queue()  # cached and unheld, least recent first
+        self._demoted = Queue()  # the same, but evicted first
+        self._kept = Queue()  # the same, but evicted last
         self._keepers: Counter[bytes] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._changes: dict[bytes, bool] = {}  # stored or evicted, since take_changes()
+        self._twins: dict[int, bytes] = {}  # held blocks whose hash named another held block
+        self._changes = Changes()
 
     def __contains__(self, block_hash: bytes) -> bool:
         return block_hash in self._block_of
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable) + len(self._kept)
+        return len(self._blank) + len(self._demoted) + len(self._evictable) + len(self._kept)
 
     @property
     def num_kept(self) -> int:
@@ -30,48 +50,54 @@ class BlockPool:
     def hashes(self) -> list[bytes]:
         return list(self._block_of)
 
-    def match(self, hashes: list[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        blocks = []
-        for block_hash in hashes:
-            block = self._block_of.get(block_hash)
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+    def num_held(self, hashes: list[bytes]) -> int:
+        return sum(
+            block is not None and self._holders[block] > 0 for block in map(self._block_of.get, hashes)
+        )
 
-    def num_held(self, blocks: list[int]) -> int:
-        return sum(self._holders[block] > 0 for block in blocks)
-
-    def share(self, blocks: list[int]) -> None:
+    def share(self, hashes: list[bytes]) -> list[int | None]:
+        """Holds the blocks of those that are cached."""
+        blocks = list(map(self._block_of.get, hashes))
         for block in blocks:
-            self._evictable.pop(block, None)
-            self._kept.pop(block, None)
-            self._holders[block] += 1
+            if block is not None:
+                if not self._holders[block]:
+                    del self._queue_of(block)[block]
+                self._holders[block] += 1
+        return blocks
 
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
         else:
-            block, _ = (self._evictable or self._kept).popitem(last=False)
+            block, _ = (self._demoted or self._evictable or self._kept).popitem(last=False)
             block_hash = self._hash_of.pop(block)
             del self._block_of[block_hash]
-            self._note(block_hash, stored=False)
+            self._changes.note(block_hash, stored=False)
             if self._on_evict:
                 self._on_evict(block_hash, block)
         self._holders[block] = 1
         return block
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a full, computed block findable, unless its twin already is."""
+        """Makes a full, computed block findable.
+
+        It replaces an unheld twin, which could be evicted while the blocks that follow it are still cached.
+        """
+        if block_hash in self._block_of:
+            self.discard(block_hash)
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
-            self._note(block_hash, stored=True)
+            self._changes.note(block_hash, stored=True)
+        elif block not in self._hash_of:
+            self._twins[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
         # Tail first: a block is useless once its parent has been evicted.
         for block in reversed(blocks):
+            if block in self._twins:
+                self.publish(block, self._twins[block])
+                del self._twins[block]
             self._holders[block] -= 1
             assert self._holders[block] >= 0
             if self._holders[block] == 0:
@@ -80,28 +106,51 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
+    def discard(self, block_hash: bytes) -> None:
+        """Forgets its block, unless that is held."""
+        block = self._block_of.get(block_hash)
+        if block is not None and not self._holders[block]:
+            del self._queue_of(block)[block], self._block_of[block_hash], self._hash_of[block]
+            self._changes.note(block_hash, stored=False)
+            self._blank.append(block)
+
+    def demote(self, blocks: list[int]) -> None:
+        """Those that are neither held nor kept are evicted first."""
+        for block in blocks:
+            self._move(block, self._evictable, self._demoted)
+
+    def touch(self, hashes: list[bytes]) -> None:
+        """As if their blocks had just been released."""
+        for block_hash in reversed(hashes):
+            for source in (self._demoted, self._evictable):
+                self._move(self._block_of.get(block_hash), source, self._evictable)
+
     def keep(self, hashes: list[bytes]) -> None:
         """These blocks are evicted last, until as many calls of `let_go` have named them."""
         self._keepers.update(hashes)
-        for block_hash in reversed(hashes):
-            self._move(block_hash, self._evictable, self._kept)
+        for block in map(self._block_of.get, reversed(hashes)):
+            if block is not None and not self._holders[block] and block not in self._kept:
+                self._move(block, self._queue_of(block), self._kept)
 
     def let_go(self, hashes: list[bytes]) -> None:
         for block_hash in reversed(hashes):
             if (count := self._keepers.pop(block_hash)) > 1:
                 self._keepers[block_hash] = count - 1
             else:
-                self._move(block_hash, self._kept, self._evictable)
+                self._move(self._block_of.get(block_hash), self._kept, self._evictable)
 
     def take_changes(self) -> dict[bytes, bool]:
-        changes, self._changes = self._changes, {}
-        return changes
+        return self._changes.take()
 
-    def _move(self, block_hash: bytes, source: OrderedDict[int, None], to: OrderedDict[int, None]) -> None:
-        if (block := self._block_of.get(block_hash, -1)) in source:
+    def _queue_of(self, block: int) -> Queue:
+        return (
+            self._evictable
+            if block in self._evictable
+            else self._kept
+            if block in self._kept
+            else self._demoted
+        )
+
+    def _move(self, block: int | None, source: Queue, to: Queue) -> None:
+        if block in source:
             to[block] = source.pop(block)
-
-    def _note(self, block_hash: bytes, stored: bool) -> None:
-        # Opposite changes cancel, which bounds the notes even if nobody takes them.
-        if self._changes.pop(block_hash, None) is None:
-            self._changes[block_hash] = stored

@@ -1,115 +1,164 @@
 """The cache manager: which blocks each slot holds, and which can be found again. Integers and hashes only."""
 
-from typing import Protocol
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from headrace.engine.block_pool import BlockPool
 from headrace.engine.contexts import Contexts
+from headrace.engine.groups import FullGroup, Group, Occupant, WindowGroup
+from headrace.engine.prefixes import PrefixTree
+from headrace.engine.slots import Counts
+from headrace.engine.snapshots import RecurrentGroup
+from headrace.protocol.blocks import BLOCK_SIZE
 
-Computed = tuple[int, list[bytes], int, int]  # a slot, its hashes, and the range of its newly full blocks
-
-
-class Tier(Protocol):
-    """Memory below the device. It queues its copies on the device, so they run before the next step."""
-
-    def __contains__(self, block_hash: bytes) -> bool:
-        """A block that it has must stay until the step has been scheduled."""
-
-    def save(self, block_hash: bytes, block: int) -> None:
-        """The device is about to reuse this block."""
-
-    def load(self, block_hash: bytes, block: int) -> None: ...
+# A chat template may end a prompt with a few tokens, such as `<think>`, that the next turn does not repeat.
+_REPLY_OPENING_TOKENS = 8
+# A long prompt is often a document and then a question, and the next one has another question.
+_DOCUMENT_BLOCKS, _QUESTION_BLOCKS = 256, 32
 
 
-class Group:
-    """The layers that keep one kind of state. This kind, full attention, needs every position's block."""
+class Match(NamedTuple):
+    """Of a sequence's first blocks."""
 
-    def __init__(self, num_blocks: int, tier: Tier | None = None) -> None:
-        self.pool, self._tier = BlockPool(num_blocks, None if tier is None else tier.save), tier
-        self.tables: dict[int, list[int]] = {}  # by slot
-
-    def num_cached(self, hashes: list[bytes], start: int = 0) -> int:
-        """The length of the prefix that it need not compute, if that is at least `start`."""
-        while start < len(hashes) and (hashes[start] in self.pool or hashes[start] in (self._tier or ())):
-            start += 1
-        return start
-
-    def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
-        """The free blocks that `admit` would take."""
-        return num_blocks - self.pool.num_held(self.pool.match(cached))
-
-    def admit(self, slot: int, cached: list[bytes], num_blocks: int) -> None:
-        self.pool.share(shared := self.pool.match(cached))
-        table = self.tables[slot] = shared + [self.pool.allocate() for _ in range(num_blocks - len(shared))]
-        for index in range(len(shared), len(cached)):
-            assert self._tier is not None
-            self._tier.load(cached[index], table[index])
-            self.pool.publish(table[index], cached[index])
-
-    def grow(self, slots: list[int]) -> None:
-        for slot in slots:
-            self.tables[slot].append(self.pool.allocate())
-
-    def publish(self, computed: list[Computed]) -> None:
-        for slot, hashes, first, last in computed:
-            for index in range(first, last):
-                self.pool.publish(self.tables[slot][index], hashes[index])
-
-    def release(self, slot: int) -> None:
-        self.pool.release(self.tables.pop(slot))
+    num_cached: int  # every group can resume after so many
+    num_seen: int  # an earlier sequence had so many
 
 
 class CacheManager:
-    def __init__(self, groups: list[Group], num_slots: int, context_ttl_s: float) -> None:
+    def __init__(self, groups: list[Group], context_ttl_s: float) -> None:
         self.groups, self.contexts = groups, Contexts([group.pool for group in groups], context_ttl_s)
-        self.num_blocks, self.num_published = np.zeros((2, num_slots), np.int64)  # of each slot
-        self._first_new: dict[int, int] = {}  # by slot, the first entry of its table that the device lacks
+        self.attention = [group for group in groups if isinstance(group, FullGroup | WindowGroup)]
+        self.windows = [group for group in groups if isinstance(group, WindowGroup)]
+        self.recurrent = next((group for group in groups if isinstance(group, RecurrentGroup)), None)
+        self._full = [group for group in groups if isinstance(group, FullGroup)]
+        self._partial = [group for group in groups if not isinstance(group, FullGroup)]
+        self._prefixes = PrefixTree()  # empty unless there is a partial group
+        self._occupants: dict[int, Occupant] = {}
+        self.num_published = np.zeros_like(groups[0].num_entries)  # of each slot
+        self.capacity = max((group.pool.num_blocks for group in self.attention), default=1) * BLOCK_SIZE
 
     @property
-    def num_free(self) -> int:
-        return min(group.pool.num_free for group in self.groups)
+    def is_idle(self) -> bool:
+        return all(group.pool.num_free == group.pool.num_blocks for group in self.groups)
 
-    def num_cached(self, hashes: list[bytes], start: int = 0) -> int:
-        return min(group.num_cached(hashes, start) for group in self.groups)
+    def usage(self) -> tuple[int, int]:
+        """The tokens of `capacity` in use and kept, by the fullest group. Snapshots never hold anyone up."""
+        pools, capacity = [group.pool for group in self.attention], self.capacity
+        used = max((capacity - capacity * pool.num_free // pool.num_blocks for pool in pools), default=0)
+        kept = max((capacity * pool.num_kept // pool.num_blocks for pool in pools), default=0)
+        return used, min(kept, capacity - used)
 
-    def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
-        return max(group.num_needed(cached, num_blocks) for group in self.groups)
+    def match(self, hashes: list[bytes], limit: int) -> Match:
+        """Within the first `limit` blocks."""
+        for full in self._full:
+            limit = full.num_cached(hashes, limit)
+        num_seen = limit if self._full else min(self._prefixes.depth(hashes), limit)
+        # One group may be unable to resume where another has had to fall back to.
+        while (
+            edge := min((each.num_cached(hashes, limit) for each in self._partial), default=limit)
+        ) < limit:
+            limit = edge
+        return Match(limit, num_seen)
 
-    def admit(self, slot: int, cached: list[bytes], num_blocks: int) -> None:
+    def num_needed(self, cached: list[bytes], num_blocks: int) -> list[int]:
+        """The free blocks that `admit` needs in each group."""
+        return [group.num_needed(cached, num_blocks) for group in self.groups]
+
+    def has_free(self, counts: Iterable[int]) -> bool:
+        return all(count <= group.pool.num_free for count, group in zip(counts, self.groups, strict=True))
+
+    def admit(
+        self, slot: int, hashes: list[bytes], match: Match, num_blocks: int, prompt_length: int
+    ) -> None:
+        next_turn = max(prompt_length - _REPLY_OPENING_TOKENS, 0) // BLOCK_SIZE
+        occupant = self._occupants[slot] = Occupant(hashes, next_turn, {match.num_cached, next_turn})
+        if next_turn - match.num_cached >= _DOCUMENT_BLOCKS:
+            occupant.resume_points.add(next_turn - _QUESTION_BLOCKS)
         for group in self.groups:
-            group.admit(slot, cached, num_blocks)
-        self.num_blocks[slot], self.num_published[slot], self._first_new[slot] = num_blocks, len(cached), 0
+            group.admit(slot, occupant, match.num_cached, num_blocks)
+        self.num_published[slot] = match.num_cached
+        self.add_resume_point(slot, match.num_seen)
 
-    def grow(self, slots: list[int]) -> None:
-        """By a block each."""
-        self._first_new = dict(zip(slots, self.num_blocks[slots].tolist(), strict=True)) | self._first_new
-        self.num_blocks[slots] += 1
-        for group in self.groups:
-            group.grow(slots)
+    def add_resume_point(self, slot: int, edge: int) -> int:
+        """Others will want to resume at this edge of the slot's sequence. Returns where they can."""
+        if self.recurrent:
+            edge = self.recurrent.nearest_snapshot(slot, edge)
+        self._occupants[slot].resume_points.add(edge)
+        return edge
 
-    def publish(self, slots: list[int], hashes: list[list[bytes]], num_full: list[int]) -> None:
+    def grow(self, lengths: Counts) -> bool:
+        """Gives each slot the blocks that it is owed for its length. False if a group has too few."""
+        num_blocks = (lengths + (BLOCK_SIZE - 1)) // BLOCK_SIZE
+        for group in self.attention:
+            missing = group.num_owed(num_blocks) - group.num_entries
+            if slots := (missing > 0).nonzero()[0].tolist():
+                if sum(counts := missing[slots].tolist()) > group.pool.num_free:
+                    return False
+                for slot, count in zip(slots, counts, strict=True):
+                    group.grow(slot, count)
+        return True
+
+    def lend(self, slot: int, length: int) -> int:
+        """Blocks for up to `length` positions, leaving one free for each sequence. Returns how many fit."""
+        for group in self.attention:
+            missing = -(-length // BLOCK_SIZE) - len(group.tables[slot])
+            if (count := min(missing, group.pool.num_free - len(self._occupants))) > 0:
+                group.grow(slot, count)
+            length = min(length, len(group.tables[slot]) * BLOCK_SIZE)
+        return length
+
+    def publish(self, slots: list[int], num_full: list[int]) -> None:
         """Lets other sequences find the blocks that these slots have now computed to their end."""
-        computed = list(zip(slots, hashes, self.num_published[slots].tolist(), num_full, strict=True))
+        computed = list(zip(slots, self.num_published[slots].tolist(), num_full, strict=True))
         self.num_published[slots] = num_full
         for group in self.groups:
-            group.publish(computed)
+            for slot, first, last in computed:
+                group.publish(slot, first, last)
+        if self._partial:
+            for slot, first, last in computed:
+                hashes = self._occupants[slot].hashes
+                for index in range(first, last):
+                    if all(hashes[index] in group.pool for group in self._partial):
+                        self._prefixes.add(hashes, index)
+            self._withdraw_evicted()
+
+    def keep(self, slot: int, context: str) -> None:
+        """What the context's next turn needs of this slot's sequence is evicted last."""
+        num_published = self.num_published.item(slot)
+        self.contexts.keep(context, [group.worth_keeping(slot, num_published) for group in self.groups])
 
     def release(self, slot: int) -> None:
         """A step in flight may still write to its blocks, but their next holder's step runs after it."""
+        for group in self._partial:  # the end of the prompt may have been let go long ago
+            group.pool.touch(group.worth_keeping(slot, self.num_published.item(slot)))
         for group in self.groups:
             group.release(slot)
-        self.num_blocks[slot] = self.num_published[slot] = 0
-        self._first_new.pop(slot, None)
+        self.num_published[slot] = 0
+        del self._occupants[slot]
 
     def take_new_blocks(self, table_width: int) -> tuple[list[int], list[int]]:
         """Indices into the device's block tables, and the blocks that belong there."""
         indices: list[int] = []
         blocks: list[int] = []
         for number, group in enumerate(self.groups):
-            for slot, first in self._first_new.items():
-                row = (number * len(self.num_blocks) + slot) * table_width
+            for slot, first in group.first_unsent.items():
+                row = (number * len(self.num_published) + slot) * table_width
                 indices += range(row + first, row + len(group.tables[slot]))
                 blocks += group.tables[slot][first:]
-        self._first_new.clear()
+            group.first_unsent.clear()
         return indices, blocks
+
+    def take_changes(self, is_whole: bool = False) -> dict[bytes, bool]:
+        """For the router: the hashes stored (True) or evicted since the last call, or else all."""
+        if self._partial:
+            self._withdraw_evicted()
+        source = self._prefixes if self._partial else self.groups[0].pool
+        changes = source.take_changes()
+        return dict.fromkeys(source.hashes(), True) if is_whole else changes
+
+    def _withdraw_evicted(self) -> None:
+        for group in self.groups:
+            for block_hash, stored in group.pool.take_changes().items():
+                if not stored:
+                    self._prefixes.remove(block_hash)

@@ -11,8 +11,8 @@ _MOST_KEYS = 10_000
 class Contexts:
     def __init__(self, pools: list[BlockPool], ttl_s: float) -> None:
         self._pools, self._ttl_s = pools, ttl_s
-        self._live: OrderedDict[str, tuple[float, list[bytes]]] = OrderedDict()  # first to expire first
-        self._num_hashes = 0
+        self._live: OrderedDict[str, tuple[float, list[list[bytes]]]] = OrderedDict()  # first to expire first
+        self._num_hashes, self._most_hashes = 0, 16 * sum(pool.num_blocks for pool in pools)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -20,26 +20,26 @@ class Contexts:
     def keys(self) -> list[str]:
         return list(self._live)
 
-    def keep(self, context: str, hashes: list[bytes]) -> None:
-        """In place of what it kept before."""
-        for pool in self._pools:
-            pool.keep(hashes)
+    def keep(self, context: str, hashes: list[list[bytes]]) -> None:
+        """These of each pool, in place of what it kept before."""
+        for pool, of_pool in zip(self._pools, hashes, strict=True):
+            pool.keep(of_pool)
         self.release(context)
         self._live[context] = time.monotonic() + self._ttl_s, hashes
-        self._num_hashes += len(hashes)
+        self._num_hashes += sum(map(len, hashes))
         self.expire()
 
     def release(self, context: str) -> None:
         _, hashes = self._live.pop(context, (0, []))
-        for pool in self._pools:
-            pool.let_go(hashes)
-        self._num_hashes -= len(hashes)
+        for pool, of_pool in zip(self._pools, hashes, strict=False):
+            pool.let_go(of_pool)
+        self._num_hashes -= sum(map(len, hashes))
 
     def expire(self) -> None:
         """Also bounds the memory. Keys can share blocks, so together they may name more than the pool has."""
         while self._live:
             context, (expiry, _) = next(iter(self._live.items()))
-            fits = len(self._live) <= _MOST_KEYS and self._num_hashes <= 16 * self._pools[0].num_blocks
+            fits = len(self._live) <= _MOST_KEYS and self._num_hashes <= self._most_hashes
             if fits and expiry > time.monotonic():
                 return
             self.release(context)

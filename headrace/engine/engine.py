@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from headrace.engine import sampler
-from headrace.engine.cache import CacheManager, Group
+from headrace.engine.cache import CacheManager
 from headrace.engine.config import EngineConfig
 from headrace.engine.output import StepOutput
 from headrace.engine.pacer import Pacer
@@ -34,10 +34,9 @@ class Engine:
     ) -> None:
         config = self.config = config or EngineConfig()
         runner = self.runner = Runner(folder, config, ranks)
-        self.slots = Slots(config.num_slots, runner.info.max_model_len, runner.info.vocab_size)
-        self.cache = CacheManager(
-            [Group(runner.num_blocks) for _ in runner.table.groups], config.num_slots, config.context_ttl_s
-        )
+        self.slots = Slots(runner.num_slots, runner.info.max_model_len, runner.info.vocab_size)
+        groups = runner.cache_shape.make_groups(runner.num_blocks, runner.num_slots)
+        self.cache = CacheManager(groups, config.context_ttl_s)
         self.scheduler = Scheduler(self.slots, self.cache)
         self.pacer = Pacer(
             config.target_step_ms / 1000, runner.model.even_position, config.max_num_batched_tokens
@@ -69,8 +68,7 @@ class Engine:
         """Its rows in the step in flight are dropped when they come back."""
         if sequence := self.sequences.pop(sequence_id, None):
             if sequence.context and sequence.slot is not None:
-                num_computed = self.cache.num_published[sequence.slot]
-                self.cache.contexts.keep(sequence.context, sequence.block_hashes()[:num_computed])
+                self.cache.keep(sequence.slot, sequence.context)
             self.scheduler.remove(sequence)
             self.speculator.forget(sequence_id)
 
@@ -110,7 +108,7 @@ class Engine:
     def _schedule(self) -> Step:
         counts = self.scheduler.spend(self.pacer.budget(self.slots))
         drafts = self.speculator.propose(counts, self.pacer.row_limit)
-        return Step(self.slots, self.slots.advance(counts, drafts.counts), drafts)
+        return Step(self.slots, self.scheduler.advance(counts, drafts.counts), drafts)
 
     def _update(self, output: StepOutput) -> None:
         step, self._in_flight, slots = self._in_flight, None, self.slots

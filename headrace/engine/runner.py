@@ -1,7 +1,10 @@
 """A model with its KV cache and slot table. Each call only queues work on the device."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -11,17 +14,20 @@ import torch
 from headrace.engine.config import EngineConfig
 from headrace.engine.drafter import DRAFT_ROWS
 from headrace.engine.sampler import SlotContent
+from headrace.engine.sizing import CacheShape
 from headrace.models.files import fetch_model, fetch_tokenizer, fingerprint, fingerprint_aliases
 from headrace.models.loading import Model, load_model
 from headrace.ops.batch import Batch, Masks
 from headrace.ops.cuda import sizing
-from headrace.ops.table import SlotTable
+from headrace.ops.table import RECURRENT, Retention, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import ModelInfo
 from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from headrace.engine.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 Writes = tuple[list[int], list[int]]  # indices into a tensor of the slot table, and what belongs there
 
@@ -42,17 +48,25 @@ class Runner:
         model = self.model = load_model(folder, config, ranks)
         self.draft_model = _load_draft_model(config)
         self.backend, self.device, self._ranks = model.network.backend, model.network.backend.device, ranks
-        groups = sorted(
-            {group for each in (model, self.draft_model) if each for group in each.network.block_bytes}
-        )
-        self.table = SlotTable(self.device, config.num_slots, model.max_model_len, model.vocab_size, groups)
-        self.num_blocks = ranks.least(self._count_blocks(config)) if ranks else self._count_blocks(config)
-        if self.num_blocks < 1:
+        shape = self.cache_shape = _cache_shape(config, model, self.draft_model)
+        self.num_slots, self.num_blocks = config.num_slots, dict[Retention, int]()
+        if RECURRENT in shape.block_bytes:
+            counts = shape.count_states(self._estimate_room(config))
+            self.num_slots, self.num_blocks[RECURRENT] = map(self._agree, counts)
+            if self.num_slots < config.num_slots:
+                logger.warning(
+                    "Memory holds the recurrent states of only %d streams at once.", self.num_slots
+                )
+        groups = list(shape.block_bytes)
+        self.table = SlotTable(self.device, self.num_slots, model.max_model_len, model.vocab_size, groups)
+        room = shape.given_bytes if config.kv_cache_tokens else self._room_for_attention(config)
+        for group, count in shape.count_blocks(room, self.num_slots).items():
+            self.num_blocks[group] = self._agree(count)
+        if not (max_model_len := shape.longest_sequence(self.num_blocks)):
             raise StartupError("The weights leave no memory for the KV cache. Raise --tensor-parallel.")
-        sizes = dict.fromkeys(groups, self.num_blocks)
-        self.logits, self.hidden_states, self.drafts = model.network.compile(sizes, self.table)
+        self.logits, self.hidden_states, self.drafts = model.network.compile(self.num_blocks, self.table)
         if self.draft_model:  # it has a cache of its own, under the same block numbers
-            self._draft_logits = self.draft_model.network.compile(sizes, self.table).logits
+            self._draft_logits = self.draft_model.network.compile(self.num_blocks, self.table).logits
             self.drafts = self._run_draft_model
         if config.device == "cuda":
             for forward in filter(None, (self.logits, self.drafts)):
@@ -61,8 +75,7 @@ class Runner:
         self.info = ModelInfo(
             fingerprint=fingerprint(folder, config.quantize, tokenizer),
             vocab_size=model.vocab_size,
-            # A sequence that fits the context can then always run, if need be alone.
-            max_model_len=min(model.max_model_len, self.num_blocks * BLOCK_SIZE),
+            max_model_len=max_model_len,
             aliases=fingerprint_aliases(folder, config.quantize, tokenizer),
         )
 
@@ -113,19 +126,38 @@ class Runner:
             self.draft_model.network.backend.device.synchronize()
         return logits[:, : self.model.vocab_size]  # models can pad one vocabulary differently
 
-    def _count_blocks(self, config: EngineConfig) -> int:
-        if config.kv_cache_tokens:
-            return config.kv_cache_tokens // BLOCK_SIZE
-        share = min(config.num_gpus, config.gpu_memory_utilization) if config.device == "cuda" else 1
-        if config.device == "cuda" and self.backend.is_triton:
-            compile_pass = self.model.network.compile
-            room = sizing.free_bytes(compile_pass, self.table, config.max_num_batched_tokens, share)
+    def _agree(self, count: int) -> int:
+        return self._ranks.least(count) if self._ranks else count
+
+    def _estimate_room(self, config: EngineConfig) -> int:
+        return int(self.backend.default_cache_bytes() * _memory_share(config))
+
+    def _room_for_attention(self, config: EngineConfig) -> int:
+        """The bytes that running states and snapshots leave."""
+        shape = self.cache_shape
+        if config.device == "cuda" and self.backend.is_triton:  # it measures with the running states in place
+            compile_passes = partial(self.model.network.compile, dict.fromkeys(shape.block_bytes, 1))
+            rows, share = config.max_num_batched_tokens, _memory_share(config)
+            room = sizing.free_bytes(compile_passes, self.table, rows, share)
         else:
-            room = int(self.backend.default_cache_bytes() * share)
-        block_bytes = sum(
-            sum(each.network.block_bytes.values()) for each in (self.model, self.draft_model) if each
+            room = self._estimate_room(config) - self.num_slots * shape.slot_bytes
+        return room - shape.bytes_of(self.num_blocks)
+
+
+def _memory_share(config: EngineConfig) -> float:
+    return min(config.num_gpus, config.gpu_memory_utilization) if config.device == "cuda" else 1
+
+
+def _cache_shape(config: EngineConfig, model: Model, draft_model: Model | None) -> CacheShape:
+    of_draft_model = draft_model.network.block_bytes if draft_model else {}
+    if RECURRENT in of_draft_model:
+        raise StartupError(
+            "--draft-model has recurrent layers, whose state cannot go back to before a rejected draft. "
+            "Choose one with attention only, or --mtp."
         )
-        return min(room // block_bytes, 4 * config.max_num_seqs * self.table.blocks.shape[2])
+    block_bytes = dict(sorted((Counter(model.network.block_bytes) + Counter(of_draft_model)).items()))
+    slot_bytes = model.network.slot_bytes
+    return CacheShape(config, model.max_model_len, block_bytes, slot_bytes, frozenset(of_draft_model))
 
 
 def _load_draft_model(config: EngineConfig) -> Model | None:

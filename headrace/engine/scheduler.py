@@ -4,16 +4,29 @@ There are no phases. A sequence has a gap between its tokens and those that step
 spends one budget on the gaps. Decoding is a gap of one.
 """
 
-from collections import deque
+from bisect import bisect_left
+from collections import defaultdict, deque
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.engine.cache import CacheManager
 from headrace.engine.sequence import Sequence
-from headrace.engine.slots import Counts, Slots
+from headrace.engine.slots import Counts, Plan, Slots
 from headrace.protocol.blocks import BLOCK_SIZE
 
 _MOST_OVERTAKEN = 8
+
+# The slots that are reading prompts, by the index and then the hash of the next block that they will publish.
+Underway = defaultdict[int, defaultdict[bytes, list[int]]]
+
+
+class SharedPrefix(NamedTuple):
+    """One that a running sequence has yet to compute, and a waiting one will find in the cache."""
+
+    slot: int
+    serial: int
+    num_blocks: int
 
 
 class Scheduler:
@@ -21,7 +34,9 @@ class Scheduler:
         self.slots, self.cache = slots, cache
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
-        self._num_found: dict[Sequence, int] = {}  # cached blocks, of those that wait for a shared prefix
+        # Until these come, it is not worth looking a waiting sequence up again:
+        self._awaited_prefixes: dict[Sequence, SharedPrefix] = {}
+        self._awaited_blocks: dict[Sequence, list[int]] = {}  # free ones, in each group
 
     def add(self, sequence: Sequence) -> None:
         """Ahead of those of a later priority, unless they have been overtaken too often."""
@@ -36,7 +51,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot is None:
             self.waiting.remove(sequence)
-            self._num_found.pop(sequence, None)
+            self._awaited_prefixes.pop(sequence, None)
+            self._awaited_blocks.pop(sequence, None)
         else:
             self.cache.release(sequence.slot)
             self.slots.vacate(sequence.slot)
@@ -53,17 +69,39 @@ class Scheduler:
     def allocate(self) -> list[int]:
         """Gives blocks to the running sequences, then to waiting ones. Returns the slots that those got."""
         slots, cache = self.slots, self.cache
-        lengths = np.minimum(slots.num_tokens + slots.num_placeholders, slots.num_to_compute)
-        growing = (lengths > cache.num_blocks * BLOCK_SIZE).nonzero()[0].tolist()
-        while len(growing) > cache.num_free:
+        while not cache.grow(np.minimum(slots.num_tokens + slots.num_placeholders, slots.num_to_compute)):
             self.preempt()
-            growing = [slot for slot in growing if slot in slots.sequences]
-        if growing:
-            cache.grow(growing)
         return self._admit() if self.waiting and slots.next_free is not None else []
 
     def spend(self, budget: int) -> Counts:
-        """Each slot's tokens: decoding first, then by priority and small gaps. The oldest cannot starve."""
+        """Each slot's tokens. A chunk is cut short where a window cannot lend the blocks for it."""
+        counts = self._divide(budget)
+        for group in self.cache.windows:
+            starts = self.slots.starts
+            for slot in (starts + counts > group.num_entries * BLOCK_SIZE).nonzero()[0].tolist():
+                counts[slot] = self.cache.lend(slot, starts.item(slot) + counts.item(slot)) - starts[slot]
+        return counts
+
+    def make_room(self, slot: int, count: int) -> int:
+        """How many of `count` drafts a slot can hold. Preempts nobody."""
+        length = int(self.slots.num_tokens[slot] + self.slots.num_placeholders[slot])
+        return self.cache.lend(slot, length + int(count)) - length
+
+    def advance(self, counts: Counts, num_drafts: Counts) -> Plan:
+        plan = self.slots.advance(counts, num_drafts)
+        if self.cache.recurrent:
+            self.cache.recurrent.place_snapshots(plan.ends)
+        return plan
+
+    def mark_computed(self, num_computed: Counts) -> None:
+        num_full = num_computed // BLOCK_SIZE
+        if filled := (num_full > self.cache.num_published).nonzero()[0].tolist():
+            for slot in filled:
+                self.slots.sync(slot).block_hashes()  # extends the list that the cache has
+            self.cache.publish(filled, num_full[filled].tolist())
+
+    def _divide(self, budget: int) -> Counts:
+        """Decoding first, then by priority and small gaps. The oldest cannot starve."""
         slots = self.slots
         gaps: Counts = np.minimum(slots.gap, slots.num_to_compute - slots.starts)
         if gaps.sum() <= budget:
@@ -78,49 +116,61 @@ class Scheduler:
         counts[order] += left.clip(0, wanted)
         return counts
 
-    def make_room(self, slot: int, count: int) -> int:
-        """How many of `count` drafts a slot can hold. Preempts nobody."""
-        slots, cache = self.slots, self.cache
-        length = slots.num_tokens[slot] + slots.num_placeholders[slot]
-        while cache.num_blocks[slot] * BLOCK_SIZE < length + count and cache.num_free > len(slots.sequences):
-            cache.grow([slot])
-        return int(min(cache.num_blocks[slot] * BLOCK_SIZE - length, count))
-
-    def mark_computed(self, num_computed: Counts) -> None:
-        num_full = num_computed // BLOCK_SIZE
-        if filled := (num_full > self.cache.num_published).nonzero()[0].tolist():
-            hashes = [self.slots.sync(slot).block_hashes() for slot in filled]
-            self.cache.publish(filled, hashes, num_full[filled].tolist())
-
     def _admit(self) -> list[int]:
         slots, cache = self.slots, self.cache
-        admitted, deferred = [], []
-        unfinished = (slots.num_first_tokens // BLOCK_SIZE > cache.num_published).nonzero()[0].tolist()
-        underway = set(map(self._next_hash, unfinished))
+        admitted, deferred, underway = [], [], Underway(lambda: defaultdict(list))
+        for unfinished in (slots.num_first_tokens // BLOCK_SIZE > cache.num_published).nonzero()[0].tolist():
+            self._note_underway(unfinished, underway)
         while self.waiting and (slot := slots.next_free) is not None:
             sequence = self.waiting[0]
-            if sequence.num_awaited_blocks > cache.num_free:
-                break
-            hashes, num_reusable = sequence.block_hashes(), sequence.num_reusable_blocks
-            num_found = cache.num_cached(hashes, self._num_found.pop(sequence, 0))
-            if num_found < num_reusable and hashes[num_found] in underway:
-                self._num_found[sequence] = num_found
-                deferred.append(self.waiting.popleft())  # it will find this block in the cache
+            if (prefix := self._awaited_prefixes.get(sequence)) and self._is_underway(prefix):
+                deferred.append(self.waiting.popleft())
                 continue
-            cached = hashes[: min(cache.num_cached(hashes), num_reusable)]
+            if sequence in self._awaited_blocks and not cache.has_free(self._awaited_blocks[sequence]):
+                break
+            self._awaited_prefixes.pop(sequence, None)
+            self._awaited_blocks.pop(sequence, None)
+            hashes, num_reusable = sequence.block_hashes(), sequence.num_reusable_blocks
+            if cache.recurrent:  # a state cannot take its last token again, for the logits
+                num_reusable = min(num_reusable, (len(sequence.token_ids) - 1) // BLOCK_SIZE)
+            match = cache.match(hashes, num_reusable)
+            if prefix := self._find_shared_prefix(hashes[:num_reusable], match.num_cached, underway):
+                self._awaited_prefixes[sequence] = prefix
+                deferred.append(self.waiting.popleft())
+                continue
             # With room for its next token, or one that was preempted for that would come straight back.
             num_blocks = -(-min(len(sequence.token_ids) + 1, sequence.num_to_compute) // BLOCK_SIZE)
-            if (num_needed := cache.num_needed(cached, num_blocks)) > cache.num_free:
-                sequence.num_awaited_blocks = num_needed
+            if not cache.has_free(num_needed := cache.num_needed(hashes[: match.num_cached], num_blocks)):
+                self._awaited_blocks[sequence] = num_needed
                 break
-            sequence.num_awaited_blocks = 0
-            cache.admit(slot, cached, num_blocks)
-            slots.occupy(self.waiting.popleft(), len(cached) * BLOCK_SIZE)
+            cache.admit(slot, hashes, match, num_blocks, sequence.num_prompt_tokens)
+            slots.occupy(self.waiting.popleft(), match.num_cached * BLOCK_SIZE)
             admitted.append(slot)
-            underway.add(self._next_hash(slot))
+            self._note_underway(slot, underway)
         self.waiting.extendleft(reversed(deferred))
         return admitted
 
-    def _next_hash(self, slot: int) -> bytes | None:
-        hashes, index = self.slots.sequences[slot].block_hashes(), self.cache.num_published[slot]
-        return hashes[index] if index < len(hashes) else None
+    def _note_underway(self, slot: int, underway: Underway) -> None:
+        hashes, index = self.slots.sequences[slot].block_hashes(), self.cache.num_published.item(slot)
+        if index < len(hashes):
+            underway[index][hashes[index]].append(slot)
+
+    def _is_underway(self, prefix: SharedPrefix) -> bool:
+        is_running = self.slots.serial[prefix.slot] == prefix.serial
+        return bool(is_running and self.cache.num_published[prefix.slot] < prefix.num_blocks)
+
+    def _find_shared_prefix(
+        self, hashes: list[bytes], num_cached: int, underway: Underway
+    ) -> SharedPrefix | None:
+        """Of a sequence that is no further back than the cache, and will leave a place to resume."""
+        for index, by_hash in underway.items():
+            for slot in by_hash.get(hashes[index], ()) if num_cached <= index < len(hashes) else ():
+                num_shared = _common_length(hashes, self.slots.sequences[slot].block_hashes())
+                if (edge := self.cache.add_resume_point(slot, num_shared)) > index:
+                    return SharedPrefix(slot, self.slots.serial.item(slot), edge)
+        return None
+
+
+def _common_length(hashes: list[bytes], others: list[bytes]) -> int:
+    """Chained hashes that differ once differ from there on."""
+    return bisect_left(range(min(len(hashes), len(others))), True, key=lambda at: hashes[at] != others[at])

@@ -43,7 +43,6 @@ class Sequence:
     slot: int | None = None
     num_cached_tokens: int | None = None  # prompt tokens that the first admission did not compute
     num_overtaken: int = 0  # times, while it waited
-    num_awaited_blocks: int = 0  # free ones, without which it is not worth trying to admit it again
     _hashes: list[bytes] = field(default_factory=list)
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.engine.engine import Engine
 from headrace.engine.sequence import Sequence
-from headrace.protocol.blocks import BLOCK_SIZE, distinct_tokens
+from headrace.protocol.blocks import distinct_tokens
 from headrace.protocol.cluster import ReplicaStatus, Report
 from headrace.protocol.tally import Tally
 
@@ -31,12 +31,13 @@ class Gauge:
     """Reads the engine after each step, on its thread."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._pool = engine, engine.cache.groups[0].pool
+        self._engine = engine
         self.wants_whole = False
         self._waiting_tokens, self._estimate_due = 0, 0.0
 
     def read(self) -> Load:
-        engine, pool, waiting = self._engine, self._pool, self._engine.scheduler.waiting
+        engine, waiting = self._engine, self._engine.scheduler.waiting
+        used_tokens, kept_tokens = engine.cache.usage()
         unread, waiting_tokens = (
             int(np.maximum(engine.slots.gap - 1, 0).sum()),
             self._estimate_waiting_tokens(),
@@ -47,8 +48,8 @@ class Gauge:
             "pending_tokens": unread + sum(len(sequence.token_ids) - 1 for sequence in waiting),
             "waiting_tokens": waiting_tokens,
             "unread_tokens": unread + waiting_tokens,
-            "kv_used_tokens": (pool.num_blocks - pool.num_free) * BLOCK_SIZE,
-            "kv_kept_tokens": pool.num_kept * BLOCK_SIZE,
+            "kv_used_tokens": used_tokens,
+            "kv_kept_tokens": kept_tokens,
             "contexts": len(engine.cache.contexts),
             "prompt_tokens_per_s": round(engine.pacer.tokens_per_s),
             "draft_tokens": engine.speculator.num_drafted,
@@ -58,10 +59,9 @@ class Gauge:
             "drafts": engine.speculator.num_drafted,
             "accepted": engine.speculator.num_accepted,
         }
-        changes, is_whole, self.wants_whole = pool.take_changes(), self.wants_whole, False
-        if is_whole:
-            return Load(status, counts, dict.fromkeys(pool.hashes(), True), engine.cache.contexts.keys())
-        return Load(status, counts, changes, None)
+        is_whole, self.wants_whole = self.wants_whole, False
+        contexts = engine.cache.contexts.keys() if is_whole else None
+        return Load(status, counts, engine.cache.take_changes(is_whole), contexts)
 
     def _estimate_waiting_tokens(self) -> int:
         """It walks every context, so it is not done in each step."""
@@ -88,8 +88,8 @@ class Reporter:
             variant=backend.variant,
             dtype=backend.dtype,
             threads=engine.config.threads,
-            kv_cache_tokens=engine.runner.num_blocks * BLOCK_SIZE,
-            max_num_seqs=engine.config.max_num_seqs,
+            kv_cache_tokens=engine.cache.capacity,
+            max_num_seqs=engine.runner.num_slots,
         )
         self.tally, self._tally_due, self._images_encoded = Tally(), 0.0, images_encoded
         self._load: dict[str, int] = {}

@@ -188,4 +188,4 @@ def test_the_worst_step_scores_every_row_at_the_end_of_a_context(model, cuda):
 
     sizing.worst_step(forward, runner.table, 6)
     assert [(each.runs["num_outputs"].tolist(), each.longest) for each in batches] == [([4, 2], 4)]
-    assert runner.num_blocks == 4 * 64
+    assert list(runner.num_blocks.values()) == [4 * 64]

@@ -119,7 +119,7 @@ class Trace:
     def finish(self) -> "Trace":
         while self.engine.has_work:
             self.step()
-        assert self.engine.cache.num_free == self.engine.runner.num_blocks
+        assert self.engine.cache.is_idle
         return self
 
 

@@ -18,6 +18,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool = BlockPool(NUM_BLOCKS)
         self.tables = []  # the blocks of each holder
         self.cached = {}  # hash -> block
+        self.twins = {}  # block -> hash, which another held block had
         self.released = []  # every block ever released, in order
         self.reported = set()
 
@@ -37,29 +38,39 @@ class PoolMachine(RuleBasedStateMachine):
             self.cached = {key: value for key, value in self.cached.items() if value != block}
         return block
 
+    def publish(self, block, block_hash):
+        if self.cached.setdefault(block_hash, block) not in self.held:
+            self.cached[block_hash] = block
+        if self.cached[block_hash] != block:
+            self.twins[block] = block_hash
+
     @rule(hashes=hash_lists, num_partial=st.integers(0, 2))
     def admit(self, hashes, num_partial):
-        shared = self.pool.match(hashes)
-        expected = [*map(self.cached.get, hashes), None]
-        assert shared == expected[: expected.index(None)]
+        found = [*map(self.cached.get, hashes), None]
+        shared = found[: found.index(None)]
         count = len(hashes) - len(shared) + num_partial
         fits = len({*self.held, *shared}) + count <= NUM_BLOCKS
-        assert self.pool.num_held(shared) == len(set(shared) & set(self.held))
+        assert self.pool.num_held(hashes[: len(shared)]) == len(set(shared) & set(self.held))
         if fits:
-            self.pool.share(shared)
+            assert self.pool.share(hashes[: len(shared)]) == shared
             self.tables.append(shared)
             for _ in range(count):
                 shared.append(self.allocate())
             for block, block_hash in zip(shared, hashes, strict=False):
                 self.pool.publish(block, block_hash)
-                self.cached.setdefault(block_hash, block)
+                self.publish(block, block_hash)
 
     @precondition(lambda self: self.tables)
     @rule(index=st.integers(0, 9))
     def release(self, index):
-        table = self.tables.pop(index % len(self.tables))
+        table = self.tables[index % len(self.tables)]
         self.pool.release(table)
-        self.released += reversed(table)
+        while table:
+            if table[-1] in self.twins:
+                self.publish(table[-1], self.twins[table[-1]])
+                del self.twins[table[-1]]
+            self.released.append(table.pop())
+        del self.tables[index % len(self.tables)]
 
     @rule()
     def take_changes(self):
@@ -70,7 +81,7 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         assert self.pool.num_free == NUM_BLOCKS - len(self.held)
-        assert {key: found[0] for key in HASHES if (found := self.pool.match([key]))} == self.cached
+        assert self.pool._block_of == self.cached
 
 
 TestPoolAgainstModel = PoolMachine.TestCase
@@ -83,5 +94,17 @@ def test_a_prefix_is_evicted_from_its_tail():
         pool.publish(block, block_hash)
     pool.release(blocks)
     assert pool.allocate() == blocks[2]
-    assert pool.match(HASHES) == blocks[:2]
+    assert pool.share(HASHES[:3]) == [*blocks[:2], None]
     assert pool.take_changes() == {HASHES[0]: True, HASHES[1]: True}
+
+
+def test_demoted_blocks_go_first_unless_they_are_kept_or_touched():
+    pool = BlockPool(4)
+    blocks = [pool.allocate() for _ in range(4)]
+    for block, block_hash in zip(blocks, HASHES, strict=False):
+        pool.publish(block, block_hash)
+    pool.release(blocks)
+    pool.demote(blocks[:3])
+    pool.keep([HASHES[0]])
+    pool.touch([HASHES[1]])
+    assert [pool.allocate() for _ in range(4)] == [blocks[2], blocks[3], blocks[1], blocks[0]]

@@ -109,7 +109,7 @@ def test_the_cache_reports_the_hashes_that_a_router_computes(tiny_model):
         run(engine, sequence)
         assert sequence.num_cached_tokens == num_cached
         stored = [] if num_cached else hash_blocks(sequence.root_hash, sequence.token_ids)
-        assert engine.cache.groups[0].pool.take_changes() == dict.fromkeys(stored, True)
+        assert engine.cache.take_changes() == dict.fromkeys(stored, True)
 
 
 @pytest.fixture(scope="module", params=[math.nan, math.inf])

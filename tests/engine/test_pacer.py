@@ -1,6 +1,7 @@
 import pytest
 
-from headrace.engine.cache import CacheManager, Group
+from headrace.engine.cache import CacheManager
+from headrace.engine.groups import FullGroup
 from headrace.engine.pacer import Pacer
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.slots import Slots
@@ -10,7 +11,7 @@ from tests.engine.driving import make_sequence, random_ids
 def simulate(seconds_per_token, num_streams, target_s=0.16):
     """Reads a prompt of 4,096 tokens beside running streams, on a modelled clock. Gives the steps' times."""
     pacer, slots = Pacer(target_s, even_position=3000, most_rows=512), Slots(64, 8192, 300)
-    scheduler, steps = Scheduler(slots, CacheManager([Group(4000)], 64, 0)), []
+    scheduler, steps = Scheduler(slots, CacheManager([FullGroup(4000, 64)], 0)), []
 
     def step():
         scheduler.allocate()

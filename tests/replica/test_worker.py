@@ -100,7 +100,7 @@ async def test_a_cancel_reaches_a_silent_stream_and_frees_its_blocks(bench):
     await bench.has_tokens(stream_id, 3)
     await bench.store.cancel(stream_id)
     await running
-    await until(lambda: engine.cache.num_free == engine.runner.num_blocks)
+    await until(lambda: engine.cache.is_idle)
 
 
 async def test_events_are_sent_again_after_redis_rolls_back_and_drops_connections(bench, keyspace):

@@ -1,0 +1,181 @@
+"""The attention groups: which blocks a slot holds for the layers that see every position, or a window.
+
+An edge is a count of whole blocks. A sequence that takes so many from the cache resumes at that edge.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from headrace.engine.block_pool import BlockPool
+from headrace.engine.slots import Counts
+from headrace.protocol.blocks import BLOCK_SIZE
+
+NO_BLOCK = -1  # in the host's tables, before the first entry that a slot was given
+
+
+class Tier(Protocol):
+    """Memory below the device. It queues its copies on the device, so they run before the next step."""
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        """A block that it has must stay until the step has been scheduled."""
+
+    def save(self, block_hash: bytes, block: int) -> None:
+        """The device is about to reuse this block."""
+
+    def load(self, block_hash: bytes, block: int) -> None: ...
+
+
+@dataclass(slots=True)
+class Occupant:
+    """What the groups know of the sequence in a slot."""
+
+    hashes: list[bytes]  # the sequence's own list, which grows
+    next_turn: int  # the edge where a chat's next turn resumes if it does not repeat the reply
+    resume_points: set[int]  # that edge, and the others where later sequences are likely to resume
+
+
+class Group:
+    """The layers that keep one kind of state. To resume at an edge, they need `reach` blocks before it."""
+
+    def __init__(self, num_blocks: int, num_slots: int, reach: int, tier: Tier | None) -> None:
+        self.pool, self._tier = BlockPool(num_blocks, None if tier is None else tier.save), tier
+        self.tables: dict[int, list[int]] = {}  # by slot
+        self.num_entries = np.zeros(num_slots, np.int64)  # of each table
+        self.first_unsent: dict[int, int] = {}  # by slot, the first entry that the device lacks
+        self._occupants: dict[int, Occupant] = {}
+        self._reach = reach
+
+    def num_cached(self, hashes: list[bytes], limit: int) -> int:
+        """The last edge up to `limit` where it can resume. It may be unable to at an earlier one."""
+        edge = index = limit
+        while index > self._first_needed(edge):
+            index -= 1
+            if not self._has(hashes[index]):
+                edge = index
+        return edge
+
+    def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
+        """The free blocks without which a sequence of `num_blocks` is not admitted."""
+        first = self._first_needed(len(cached))
+        return self._num_first_entries(len(cached), num_blocks) - first - self.pool.num_held(cached[first:])
+
+    def admit(self, slot: int, occupant: Occupant, num_cached: int, num_blocks: int) -> None:
+        first = self._first_needed(num_cached)
+        table = self.tables[slot] = [NO_BLOCK] * first
+        hashes = occupant.hashes[first:num_cached]
+        for block_hash, block in zip(hashes, self.pool.share(hashes), strict=True):
+            if block is None:
+                assert self._tier is not None
+                self._tier.load(block_hash, block := self.pool.allocate())
+                self.pool.publish(block, block_hash)
+            table.append(block)
+        self._occupants[slot], self.first_unsent[slot] = occupant, first
+        self.grow(slot, self._num_first_entries(num_cached, num_blocks) - num_cached)
+
+    def grow(self, slot: int, count: int) -> None:
+        table = self.tables[slot]
+        self.first_unsent.setdefault(slot, len(table))
+        for _ in range(count):
+            table.append(self.pool.allocate())
+        self.num_entries[slot] = len(table)
+
+    def publish(self, slot: int, first: int, last: int) -> None:
+        """No row will come before the edge `last` again."""
+        table, hashes = self.tables[slot], self._occupants[slot].hashes
+        for index in range(first, last):
+            self.pool.publish(table[index], hashes[index])
+
+    def held(self, slot: int) -> list[int]:
+        return self.tables[slot]
+
+    def worth_keeping(self, slot: int, num_published: int) -> list[bytes]:
+        """What a chat's next turn needs, whether it repeats the reply or not."""
+        occupant = self._occupants[slot]
+        before, after = sorted((min(occupant.next_turn, num_published), num_published))
+        first_after = max(self._first_needed(after), before)
+        return occupant.hashes[self._first_needed(before) : before] + occupant.hashes[first_after:after]
+
+    def release(self, slot: int) -> None:
+        self.pool.release(self.held(slot))
+        del self.tables[slot], self._occupants[slot]
+        self.first_unsent.pop(slot, None)
+        self.num_entries[slot] = 0
+
+    def _has(self, block_hash: bytes) -> bool:
+        return block_hash in self.pool or block_hash in (self._tier or ())
+
+    def _first_needed(self, edge: int) -> int:
+        return max(edge - self._reach, 0)
+
+    def _num_first_entries(self, num_cached: int, num_blocks: int) -> int:
+        """Of a table, on admission."""
+        return num_blocks
+
+
+class FullGroup(Group):
+    """Holds every position's block, from admission on."""
+
+    def __init__(self, num_blocks: int, num_slots: int, tier: Tier | None = None) -> None:
+        super().__init__(num_blocks, num_slots, reach=num_blocks, tier=tier)
+
+    def num_cached(self, hashes: list[bytes], limit: int) -> int:
+        return next((index for index in range(limit) if not self._has(hashes[index])), limit)
+
+    def num_owed(self, num_blocks: Counts) -> Counts:
+        """The entries that each slot must have, for sequences of these lengths."""
+        return num_blocks
+
+
+def window_reach(window: int) -> int:
+    """In blocks. It covers the row just before an edge, which a prompt that is cached whole repeats."""
+    return -(-window // BLOCK_SIZE)
+
+
+def window_quota(window: int) -> int:
+    """The blocks with which a sequence can always go on: its window, and two for the steps under way."""
+    return window_reach(window) + 2
+
+
+class WindowGroup(Group):
+    """Holds a quota of blocks that slides along. A chunk or drafts beyond it borrow blocks that are free.
+
+    The window follows the steps that have been read back, so it never counts on a draft.
+    """
+
+    def __init__(
+        self, num_blocks: int, num_slots: int, window: int, chunk_blocks: int, tier: Tier | None = None
+    ) -> None:
+        super().__init__(num_blocks, num_slots, window_reach(window), tier)
+        self._quota = window_quota(window)
+        self._chunk_blocks = min(chunk_blocks, max(num_blocks - self._quota, 0) // 2)
+        self._first_held = np.zeros(num_slots, np.int64)
+
+    def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
+        """With room for a chunk, or a long prompt would crawl."""
+        num_later = num_blocks - self._num_first_entries(len(cached), num_blocks)
+        return super().num_needed(cached, num_blocks) + min(num_later, self._chunk_blocks)
+
+    def num_owed(self, num_blocks: Counts) -> Counts:
+        return np.minimum(num_blocks, self._first_held + self._quota)
+
+    def admit(self, slot: int, occupant: Occupant, num_cached: int, num_blocks: int) -> None:
+        super().admit(slot, occupant, num_cached, num_blocks)
+        self._first_held[slot] = self._first_needed(num_cached)
+
+    def publish(self, slot: int, first: int, last: int) -> None:
+        """What slides out stays cached. Unless a resume point needs it, it is the first to be evicted."""
+        super().publish(slot, first, last)
+        table, points = self.tables[slot], self._occupants[slot].resume_points
+        start, end = self._first_needed(first), self._first_needed(last)
+        self._first_held[slot] = end
+        self.pool.release(table[start:end])
+        needed = {i for edge in points for i in range(max(edge - self._reach, start), min(edge, end))}
+        self.pool.demote([table[index] for index in range(start, end) if index not in needed])
+
+    def held(self, slot: int) -> list[int]:
+        return self.tables[slot][self._first_held.item(slot) :]
+
+    def _num_first_entries(self, num_cached: int, num_blocks: int) -> int:
+        return min(num_blocks, self._first_needed(num_cached) + self._quota)
