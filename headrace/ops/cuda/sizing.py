@@ -7,7 +7,7 @@ import torch
 
 from headrace.ops import probe
 from headrace.ops.batch import Batch
-from headrace.ops.interface import Forward
+from headrace.ops.interface import Forward, Passes
 from headrace.ops.table import SlotTable
 from headrace.protocol.errors import StartupError
 
@@ -26,7 +26,7 @@ def worst_step(forward: Forward, table: SlotTable, max_rows: int) -> None:
 
 
 def free_bytes(
-    compile_passes: Callable[[int, SlotTable], tuple[Forward, Forward]],
+    compile_passes: Callable[[SlotTable], Passes],
     table: SlotTable,
     max_rows: int,
     share: float,
@@ -36,7 +36,7 @@ def free_bytes(
     torch.cuda.reset_peak_memory_stats()
     try:
         # Graphs keep their memory to themselves. Hidden states and images run beside it, without graphs.
-        logits, hidden_states = compile_passes(1, table)
+        logits, hidden_states, drafts = compile_passes(table)
         hidden_states(_largest_batch(table, max_rows))
         worst_step(logits, table, max_rows)
     except torch.OutOfMemoryError:
@@ -47,7 +47,7 @@ def free_bytes(
     peak = torch.cuda.max_memory_reserved()
     free, total = torch.cuda.mem_get_info()  # while the graphs exist: the driver holds memory for them too
     usable = min(share * total, free + torch.cuda.memory_reserved())
-    del logits, hidden_states
+    del logits, hidden_states, drafts
     gc.collect()
     torch.cuda.empty_cache()
     return int(usable - _SPARE * share * total - peak)
