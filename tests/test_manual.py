@@ -64,6 +64,11 @@ def test_every_setting_is_described_and_the_example_loads(tmp_path):
     assert load_settings(tmp_path / "c.yaml").replicas == 2
 
 
+def test_the_example_of_a_family_is_its_file():
+    source = (ROOT / "headrace/models/families/mixtral.py").read_text()
+    assert examples("docs/adding-a-model.md", "py")[0] == source
+
+
 def test_the_log_line_is_json():
     assert json.loads(examples("docs/monitoring.md", "json")[0])["status"] == 200
 

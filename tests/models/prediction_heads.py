@@ -53,7 +53,7 @@ def save_with_head(folder, name, agrees=False):
 
 @torch.no_grad()
 def transformers_drafts(folder, token_ids, num_drafts=0):
-    """The head's logits from position 1 on. The last `num_drafts` tokens are drafts, which it wrote itself."""
+    """The head's logits from position 1 on. The last `num_drafts` tokens are its own drafts."""
     model = load_with_transformers(folder)
     ids = torch.tensor([token_ids])
     hidden = model.base_model(ids[:, : len(token_ids) - num_drafts - 1]).last_hidden_state

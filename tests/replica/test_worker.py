@@ -16,7 +16,9 @@ from headrace.replica.publisher import MOST_STEPS_AHEAD
 from headrace.replica.worker import Worker
 from headrace.streams.store import Store
 from headrace.text.tokenizer import Tokenizer
+from tests.models.shapes import SHAPES
 from tests.serving import make_spec, until
+from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.anyio
 
@@ -80,7 +82,9 @@ def resume(worker, engine):
     worker._commands.put(lambda: None)
 
 
-async def test_a_second_replica_takes_over_token_for_token(bench):
+@pytest.mark.parametrize("family", ["grouped", "gpt-oss", "qwen3-next"])
+async def test_a_second_replica_takes_over_token_for_token(bench, tmp_path, family):
+    bench.folder = save_tiny_model(tmp_path, **SHAPES[family])
     (slow, slow_engine), (fast, _) = bench.worker(allowance=7), bench.worker()
     alone, moved = await bench.submit(), await bench.submit()
     await run(fast, alone)
