@@ -29,7 +29,7 @@ struct AttendOp {
 
 // Cuts the rows into groups that see the same block first, as large as leaves every thread work.
 inline AttentionPlan plan_attention(const Pass& pass, const AttendOp& op) {
-  constexpr long kMostRows = 32, kMostQueries = 512, kLeastHeads = 12;  // of a task
+  constexpr long kMostRows = 32, kMostQueries = 512, kLeastHeads = 4;  // of a task
   const long num_rows = pass.num_rows(), num_threads = pass.team.num_threads(), fan = op.heads.fan();
   std::vector<int> first_blocks(num_rows), order(num_rows), starts{0};
   for (long i = 0; i < num_rows; i++) {
@@ -47,7 +47,7 @@ inline AttentionPlan plan_attention(const Pass& pass, const AttendOp& op) {
   }
   // Where that leaves threads idle, they divide a KV head's query heads.
   const long num_tasks = starts.size() * op.heads.num_kv_heads;
-  const long num_parts = std::min(divide_up(num_threads, num_tasks), divide_up(fan, kLeastHeads));
+  const long num_parts = std::max(std::min(num_threads / num_tasks, fan / kLeastHeads), 1L);
   starts.push_back(num_rows);
   const int heads_per_task = divide_up(fan, num_parts);
   return {op.cache.group, op.heads.num_heads, op.heads.num_kv_heads, heads_per_task, order, starts};

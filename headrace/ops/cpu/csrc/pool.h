@@ -152,6 +152,13 @@ class Member {
   // consecutive tasks, which keeps its reads sequential, and then helps with the others' runs.
   template <class Body>
   void run(long num_tasks, const Body& body) {
+    run(num_tasks, &body, [](const void* erased, long task) { (*static_cast<const Body*>(erased))(task); });
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kLeastTurn{200};
+
+  [[gnu::noinline]] void run(long num_tasks, const void* body, void (*call)(const void* body, long task)) {
     const long first = end_, size = num_threads();
     end_ += num_tasks;
     long num_done = 0;
@@ -161,7 +168,7 @@ class Member {
       long seen = claimed.load(std::memory_order_relaxed), task = first + num_tasks * share / size;
       while ((task = std::max(task, seen)) < end) {
         if (!claimed.compare_exchange_weak(seen, task + 1, std::memory_order_relaxed)) continue;
-        body(task - first);
+        call(body, task - first);
         seen = task + 1, num_done++;
       }
     }
@@ -169,9 +176,6 @@ class Member {
     if (num_done && size > 1) give_way();
     pool_.wait([&] { return pool_.num_done_ >= end_; });
   }
-
- private:
-  static constexpr std::chrono::microseconds kLeastTurn{200};
 
   // Lets a waiting process have this core now, and not in the middle of a task. Within a call, it
   // then goes on for as long as it was away, so that a busy process is offered no more than half.

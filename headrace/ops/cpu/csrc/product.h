@@ -153,30 +153,31 @@ class Product {
 
   template <int R, int V>
   [[gnu::always_inline]] void finish(const Tile<Format, R, V>& tile, long row, long column) const {
-    Floats values[R][V];
-    unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[r][v] = tile.value(r, v); }); });
-    for (int r = 0; r < R; r++) finish<V>(values[r], row + r, column);
+    Floats values[V / 2][R][2];
+    unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[v / 2][r][v % 2] = tile.value(r, v); }); });
+    for (int pair = 0; pair < V / 2; pair++) finish_pair(values[pair], row, R, column + 2 * pair * kLanes);
   }
 
-  template <int V>
-  void finish(Floats (&values)[V], long row, long column) const {
-    const Matrix& matrix = packed_.matrix;
-    float* out = output_[row];
-    const long stored = first_panel_ * kPanelOutputs + column;
-    for (int v = 0; v < V; v++) {
-      if (Format::kScaled) values[v] *= load<Floats>(matrix.scales + stored + v * kLanes) * inputs_.scales[row];
-      if (matrix.bias) values[v] += load<Floats>(matrix.bias + stored + v * kLanes);
-      if (epilogue_.cap) values[v] = soft_cap(values[v], epilogue_.cap);
-    }
-    if (epilogue_.gated) {
-      for (int v = 0; v < V; v += 2) {
-        store(out + (column + v * kLanes) / 2, activate(values[v], values[v + 1], epilogue_.activation));
+  // Two strips of some rows. Not inlined: a copy in each tile would make the build much slower.
+  [[gnu::noinline]] void finish_pair(const Floats (*values)[2], long first, long count, long column) const {
+    const Epilogue epilogue = epilogue_;
+    const float *scales = packed_.matrix.scales, *bias = packed_.matrix.bias, *row_scales = inputs_.scales + first;
+    const long stride = output_.stride, stored = first_panel_ * kPanelOutputs + column;
+    float* out = output_[first] + (epilogue.gated ? column / 2 : column);
+    for (long r = 0; r < count; r++, out += stride) {
+      Floats pair[2];
+      unrolled<2>([&](int v) {
+        pair[v] = values[r][v];
+        if (Format::kScaled) pair[v] *= load<Floats>(scales + stored + v * kLanes) * row_scales[r];
+        if (bias) pair[v] += load<Floats>(bias + stored + v * kLanes);
+        if (epilogue.cap) pair[v] = soft_cap(pair[v], epilogue.cap);
+        if (epilogue.adds) pair[v] += load<Floats>(out + v * kLanes);
+      });
+      if (epilogue.gated) {
+        store(out, activate(pair[0], pair[1], epilogue.activation));
+      } else {
+        unrolled<2>([&](int v) { store(out + v * kLanes, pair[v]); });
       }
-      return;
-    }
-    for (int v = 0; v < V; v++) {
-      float* to = out + column + v * kLanes;
-      store(to, epilogue_.adds ? values[v] + load<Floats>(to) : values[v]);
     }
   }
 
