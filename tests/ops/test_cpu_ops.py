@@ -34,12 +34,13 @@ class Shape(NamedTuple):
     latent_size: int = 0
     has_norms: bool = False
     has_sinks: bool = False
+    hides_first: bool = False
 
     def __call__(self, model):
         """A pass of one attention layer, whose input is the embedding."""
         heads = Heads(
             *self[:3], self.size**-0.5, model.rotary(self.rotary_size), self.window, self.cap,
-            latent_size=self.latent_size,
+            latent_size=self.latent_size, hides_first=self.hides_first,
         )  # fmt: skip
         if self.has_norms:
             heads = replace(heads, key_norm=model.norm(heads.value_size))
@@ -65,8 +66,8 @@ SHAPES = {
     "sinks": Shape(8, 1, 64, 64, window=WINDOW, has_sinks=True),
     "capped": Shape(2, 2, 256, 64, window=WINDOW, cap=2.0),
     "wide": Shape(4, 2, 512, 512, has_norms=True),
-    "many heads": Shape(26, 1, 16, 16, has_sinks=True),
-    "odd latent": Shape(3, 1, 30, 6, latent_size=24, has_norms=True),
+    "many heads": Shape(26, 1, 16, 16, has_sinks=True, hides_first=True),
+    "odd latent": Shape(3, 1, 30, 6, latent_size=24, has_norms=True, hides_first=True),
     "latent": Shape(128, 1, 576, 64, latent_size=512, has_norms=True),
 }
 

@@ -54,7 +54,7 @@ class AttendOp(Structure):
         + fields(Heads, "heads")
         + fields(Cache, "cache")
         + fields(c_void_p, "sinks")
-        + fields(c_int32, "window")
+        + fields(c_int32, "window hides_first")
         + fields(c_float, "scale cap")
     )
 

@@ -86,6 +86,7 @@ class Recorder:
             cache=cache.cache,
             sinks=heads.sinks,
             window=heads.window,
+            hides_first=heads.hides_first,
             scale=heads.scale,
             cap=heads.cap,
         )

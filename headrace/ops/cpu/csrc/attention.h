@@ -20,11 +20,14 @@ struct AttendOp {
   Rows queries, output;
   Heads heads;
   Cache cache;
-  const float* sinks;  // [heads], or null
-  int32_t window;      // how many positions a query sees, its own included; 0 for all
-  float scale, cap;    // scores become cap * tanh(x / cap); 0 for no cap
+  const float* sinks;   // [heads], or null
+  int32_t window;       // how many positions a query sees, its own included; 0 for all
+  int32_t hides_first;  // whether position 0 is seen only by itself
+  float scale, cap;     // scores become cap * tanh(x / cap); 0 for no cap
 
-  int first_seen(int position) const { return window ? std::max(position + 1 - window, 0) : 0; }
+  int first_seen(int position) const {
+    return std::max(window ? position + 1 - window : 0, hides_first && position > 0 ? 1 : 0);
+  }
 };
 
 // Cuts the rows into groups that see the same block first, as large as leaves every thread work.
@@ -230,9 +233,9 @@ class Attention {
     for (int i = range.begin; op_.cap && i < range.end; i += kLanes) {
       store(scores + i, soft_cap(load<Floats>(scores + i) * query.scale, op_.cap * kLog2E));
     }
-    const int visible = query.length - start;
-    for (int i = visible; i < range.end; i++) scores[i] = -kInfinity;
-    for (int i = range.begin; op_.window && i < std::min(visible - op_.window, range.end); i++) scores[i] = -kInfinity;
+    const int unseen = std::min(op_.first_seen(query.length - 1) - start, range.end);
+    for (int i = range.begin; i < unseen; i++) scores[i] = -kInfinity;
+    for (int i = query.length - start; i < range.end; i++) scores[i] = -kInfinity;
   }
 
   // Turns scores into weights. The rows go through each stage together, which hides its latency.
