@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from headrace.actors.checks import check_configs
 from headrace.models.files import fetch_model, fetch_tokenizer
 from headrace.models.kinds import check_kind
 from headrace.models.retrying import retry_download
@@ -24,9 +25,10 @@ async def download_for_gateway(settings: Settings) -> None:
 
 
 async def download_for_replica(settings: Settings) -> None:
-    await _download_text(settings)
+    folders = {"model": await _download_text(settings)}
     if settings.draft_model:
-        await _download_configs(settings, "draft_model")
+        folders["draft_model"] = await _download_configs(settings, "draft_model")
+    await asyncio.to_thread(check_configs, settings, folders)
     code = settings.trust_remote_code
     await _download(partial(fetch_model, settings.model, code=code, revision=settings.revision))
     if settings.draft_model:
@@ -34,27 +36,31 @@ async def download_for_replica(settings: Settings) -> None:
 
 
 async def download_for_embedder(settings: Settings) -> None:
-    assert settings.embedding_model
-    await _download_configs(settings, "embedding_model")
-    await _download(partial(fetch_model, settings.embedding_model))
+    await _download_encoder(settings, "embedding_model")
 
 
 async def download_for_reranker(settings: Settings) -> None:
-    assert settings.rerank_model
-    await _download_configs(settings, "rerank_model")
-    await _download(partial(fetch_model, settings.rerank_model))
+    await _download_encoder(settings, "rerank_model")
 
 
-async def _download_text(settings: Settings) -> None:
-    await _download_configs(settings, "model", settings.revision)
+async def _download_encoder(settings: Settings, name: str) -> None:
+    await asyncio.to_thread(check_configs, settings, {name: await _download_configs(settings, name)})
+    await _download(partial(fetch_model, getattr(settings, name)))
+
+
+async def _download_text(settings: Settings) -> Path:
+    folder = await _download_configs(settings, "model", settings.revision)
     if settings.tokenizer:
         await _download(partial(fetch_tokenizer, settings.tokenizer))
+    return folder
 
 
-async def _download_configs(settings: Settings, name: str, revision: str | None = None) -> None:
+async def _download_configs(settings: Settings, name: str, revision: str | None = None) -> Path:
     """Of the model that the setting `name` gives. Under a Serve config, nothing has checked its kind yet."""
     source = getattr(settings, name)
-    check_kind(name, source, await _download(partial(fetch_model, source, weights=False, revision=revision)))
+    folder = await _download(partial(fetch_model, source, False, settings.trust_remote_code, revision))
+    check_kind(name, source, folder)
+    return folder
 
 
 async def _download(fetch: Callable[[], Path]) -> Path:

@@ -20,11 +20,11 @@ logger = logging.getLogger(__name__)
 
 class ReplicaActor:
     async def __init__(self, settings: Settings, cluster_id: str) -> None:  # type: ignore[misc]
-        await download_for_replica(settings)
-        gc.disable()  # collections would only slow the imports, and so a restart
         team = self._team = Team() if settings.tensor_parallel > 1 else None
         if team:
-            await team.share_gpus()
+            await team.share_gpus()  # first, since checking a config imports torch
+        await download_for_replica(settings)
+        gc.disable()  # collections would only slow the imports, and so a restart
         # Imported here, so that the processes that only deploy this class do not load torch.
         import torch
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from headrace.actors.checks import check_configs
 from headrace.models.files import fetch_model, fetch_tokenizer
 from headrace.models.kinds import check_kind
 from headrace.models.pooling import read_pooling
@@ -18,6 +19,7 @@ _DOWNLOAD_ATTEMPTS = 4  # few, since somebody waits, who may have no network at 
 
 def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settings:
     changes = {"served_model_name": settings.model_name}
+    folders: dict[str, Path] = {}
 
     def is_fetched_by_nodes(source: str) -> bool:
         """Each node of an existing cluster downloads its own copy."""
@@ -34,6 +36,7 @@ def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settin
         path = retry_download(fetch, _DOWNLOAD_ATTEMPTS, lambda why: progress(f"Fetching again: {why}"))
         if name != "tokenizer":
             check_kind(name, source, path)
+            folders[name] = path
         changes[name] = source if is_fetched_by_nodes(source) else str(path.absolute())
         return path
 
@@ -43,6 +46,8 @@ def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settin
     tokenizer = Tokenizer(locate("tokenizer") if settings.tokenizer else folder, folder)
     if settings.chat_template and settings.chat_template not in NAMED:
         changes["chat_template"] = find_source(folder, "", settings.chat_template).jinja
+    elif not settings.chat_template:
+        find_source(folder, "", None, tokenizer.tekken)  # to refuse a chat format that we lack
     if settings.embedding_model:
         changes["served_embedding_model_name"] = settings.embedding_model_name or ""
         read_pooling(embedding := locate("embedding_model"))
@@ -57,6 +62,7 @@ def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settin
         # Relatives may name their reserved tokens differently, which only costs a wrong guess.
         if len(own.items() & drafts.items()) < 0.99 * len(own):
             raise StartupError(f"--draft-model {settings.draft_model} does not have the model's vocabulary.")
+    check_configs(settings, folders)
     # Last, so that no refusal waits for weights.
     for name in ("model", "embedding_model", "rerank_model", "draft_model"):
         if (source := getattr(settings, name)) and not is_fetched_by_nodes(source):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AttentionInterface, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from headrace.models.checkpoint import load_pretrained
 from headrace.models.config import Config
@@ -50,27 +51,23 @@ class Adapter:
     ) -> None:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self.device = config.get_text_config(), TorchDevice(device)
-        self._type = config.model_type
-        self._check_config(max_model_len)
-        is_remote = config.model_type not in CONFIG_MAPPING  # such a config loads only where it is trusted
+        check_adaptable(config, max_model_len)
         self._model = load_pretrained(
-            AutoModelForCausalLM,
+            _auto_class(config),
             folder,
             device,
             dtype,
             attn_implementation="eager",
-            trust_remote_code=is_remote,
+            trust_remote_code=_is_remote(config),
         )
         self._one_block: list[Cache] = []  # for each attention call of a pass
         self.is_triton = False
         try:
             agrees = self._agrees_with_transformers()
         except Exception as error:  # a model is code, and can fail in any way
-            raise self._refusal(
-                f"it fails on a packed batch ({' '.join(str(error).split())[:200]})"
-            ) from error
+            raise _refusal(config, f"it fails on a packed batch ({_one_line(error)})") from error
         if not agrees:
-            raise self._refusal("its logits change under paged attention")
+            raise _refusal(config, "its logits change under paged attention")
         self.block_bytes = {FULL: sum(cache.keys.nbytes + cache.values.nbytes for cache in self._one_block)}
         if triton:
             self.is_triton = self._triton_agrees(min(max_model_len, _CHECKED_TOKENS))
@@ -124,17 +121,6 @@ class Adapter:
             return chain((window if kind == "sliding_attention" else 0 for kind in kinds), repeat(0))
         return repeat(window if getattr(self._config, "use_sliding_window", True) else 0)
 
-    def _check_config(self, max_model_len: int) -> None:
-        if odd := set(getattr(self._config, "layer_types", None) or ()) - {
-            "full_attention",
-            "sliding_attention",
-        }:
-            raise self._refusal(f"it has {', '.join(sorted(odd))} layers")
-        rotary = getattr(self._config, "rope_parameters", None) or {}
-        kind, unscaled = rotary.get("rope_type"), rotary.get("original_max_position_embeddings", 0)
-        if kind == "dynamic" or (kind == "longrope" and max_model_len > unscaled):
-            raise self._refusal(f"its {kind} rotary scaling would depend on the rest of the batch")
-
     @torch.no_grad()
     def _agrees_with_transformers(self) -> bool:
         """Learns the caches' shapes, then runs two sequences together and in two steps.
@@ -143,8 +129,6 @@ class Adapter:
         """
         ids = torch.arange(1, 13, device=self.device.torch).view(2, 6) % self._config.vocab_size
         expected = self._model(input_ids=ids, use_cache=False).logits[:, -1].float()
-        if not self._model.is_backend_compatible():
-            raise ValueError("its attention cannot be replaced")
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
             self._one_block.append(Cache(*(x.new_empty(BLOCK_SIZE, *x.shape[1:]) for x in (keys, values))))
@@ -178,5 +162,48 @@ class Adapter:
         )
         return False
 
-    def _refusal(self, reason: str) -> StartupError:
-        return StartupError(f"Headrace cannot run this model of type {self._type!r}: {reason}.")
+
+def check_adaptable(config: Config, max_model_len: int) -> None:
+    """All that can be told without weights. `config` is the whole model's."""
+    text = config.get_text_config()
+    if odd := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _refusal(config, f"it has {', '.join(sorted(odd))} layers")
+    stated = getattr(text, "rope_parameters", None) or {}
+    for rotary in (stated, *(each for each in stated.values() if isinstance(each, dict))):
+        kind, unscaled = rotary.get("rope_type"), rotary.get("original_max_position_embeddings", 0)
+        if kind == "dynamic" or (kind == "longrope" and max_model_len > unscaled):
+            raise _refusal(config, f"its {kind} rotary scaling would depend on the rest of the batch")
+    try:
+        with torch.device("meta"):
+            model = _auto_class(config).from_config(
+                deepcopy(config), attn_implementation="eager", trust_remote_code=_is_remote(config)
+            )
+    except Exception as error:  # a model is code, and can fail in any way
+        cause = f"{type(error).__name__}: {_one_line(error)}"
+        raise _refusal(config, f"transformers builds no causal language model of it ({cause})") from None
+    # Recurrent layers begin with such a convolution too.
+    convolutions = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Conv1d)]
+    if any("audio" not in name for name in convolutions):
+        raise _refusal(config, "it has recurrent or convolutional layers")
+    if not model.is_backend_compatible():
+        raise _refusal(config, "its attention cannot be replaced")
+    if any(name.endswith("sinks") for name, _ in model.named_parameters()):
+        raise _refusal(config, "its attention has sinks")
+
+
+def _auto_class(config: Config) -> Any:
+    """Ministral 3 and Devstral 2 come only with their image tower, and run on text without it."""
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
+def _is_remote(config: Config) -> bool:
+    """Such a config loads only where it is trusted."""
+    return config.model_type not in CONFIG_MAPPING
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).strip().partition("\n")[0].split())[:200]
+
+
+def _refusal(config: Config, reason: str) -> StartupError:
+    return StartupError(f"Headrace cannot run this model of type {config.model_type!r}: {reason}.")

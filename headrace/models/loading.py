@@ -9,7 +9,14 @@ import torch
 from headrace.models import self_check
 from headrace.models.blank import build_blank
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Config, is_fused, read_config
+from headrace.models.config import (
+    UNSTATED_CONTEXT,
+    Config,
+    choose_context,
+    is_fused,
+    read_config,
+    read_whole_config,
+)
 from headrace.models.decoder import Decoder
 from headrace.models.families import load_decoder
 from headrace.models.files import weight_files
@@ -24,8 +31,6 @@ if TYPE_CHECKING:
     from headrace.engine.ranks import Ranks
     from headrace.models.adapter import Adapter
 
-_UNSTATED_CONTEXT = 2048
-
 
 @dataclass(frozen=True, slots=True)
 class Model:
@@ -38,25 +43,39 @@ class Model:
 
 def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = None) -> Model:
     description = read_config(folder, config.trust_remote_code)
-    text = description.get_text_config()
-    context = getattr(text, "max_position_embeddings", None) or config.max_model_len or _UNSTATED_CONTEXT
-    max_model_len = config.max_model_len or context
-    if max_model_len > context:
-        raise StartupError(f"--max-model-len {max_model_len} is above the model's context of {context}.")
+    max_model_len = choose_context(description, config.max_model_len)
     if ranks:
         check_divisible(description, ranks.size)
     network = (
         _load_fused(folder, description, config, max_model_len, ranks)
-        if ranks or (is_fused(description) and config.backend != "transformers")
-        else _load_adapted(folder, description, config, max_model_len)
+        if ranks or _runs_fused(description, config)
+        else _load_adapted(folder, config, max_model_len)
     )
     return Model(
         network=network,
-        vocab_size=text.vocab_size,
+        vocab_size=description.get_text_config().vocab_size,
         max_model_len=max_model_len,
-        even_position=network.even_position if isinstance(network, Decoder) else _UNSTATED_CONTEXT,
+        even_position=network.even_position if isinstance(network, Decoder) else UNSTATED_CONTEXT,
         weight_bytes=sum(file.stat().st_size for file in weight_files(folder)),
     )
+
+
+def check_model(folder: Path, config: "EngineConfig", num_ranks: int = 1) -> None:
+    """Refuses what `load_model` would, as far as the config tells. The folder needs no weights."""
+    description = read_config(folder, config.trust_remote_code)
+    max_model_len = choose_context(description, config.max_model_len)
+    if num_ranks > 1:
+        check_divisible(description, num_ranks)
+    if _runs_fused(description, config):
+        build_blank(description, mtp=config.mtp)
+    else:
+        from headrace.models.adapter import check_adaptable
+
+        check_adaptable(_config_for_adapter(folder, config), max_model_len)
+
+
+def _runs_fused(model: Config, config: "EngineConfig") -> bool:
+    return is_fused(model) and config.backend != "transformers"
 
 
 def check_divisible(model: Config, num_ranks: int) -> None:
@@ -96,15 +115,21 @@ def _load_fused(
     return decoder
 
 
-def _load_adapted(folder: Path, model: Config, config: "EngineConfig", max_model_len: int) -> "Adapter":
-    from headrace.models.adapter import Adapter  # transformers' modeling code takes seconds to import
-
+def _config_for_adapter(folder: Path, config: "EngineConfig") -> Config:
+    model = read_whole_config(folder, config.trust_remote_code)
     if config.mtp or config.quantize or config.backend not in ("auto", "cuda", "transformers"):
         flag = f"--quantize {config.quantize}" if config.quantize else f"--backend {config.backend}"
         flag = "--mtp" if config.mtp else flag
         raise StartupError(
             f"{flag} needs the fused decoder; this {model.model_type} model runs on transformers."
         )
+    return model
+
+
+def _load_adapted(folder: Path, config: "EngineConfig", max_model_len: int) -> "Adapter":
+    from headrace.models.adapter import Adapter  # transformers' modeling code takes seconds to import
+
+    model = _config_for_adapter(folder, config)
     if triton := config.backend == "cuda" or config.device == "cuda":
         require_triton(config.device)
     torch.set_num_threads(config.threads)

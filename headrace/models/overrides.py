@@ -18,16 +18,17 @@ from headrace.protocol.errors import StartupError
 Json = dict[str, Any]
 ROTARY_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
 # The rotary parameters that belong to the weights, whatever the scaling.
-UNSCALED_PARAMETERS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_UNSCALED_PARAMETERS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _POSITIVE_PARAMETERS = ("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings")
 _OF_THE_FILES = ("auto_map", "quantization_config", "transformers_weights")
 
 
 def with_overrides(folder: Path, overrides: Json) -> Path:
     """The model's folder as it would be with them. It has the present files, until the process ends."""
-    if not overrides:
+    stated = read_json(folder / "config.json")
+    if not (overrides := _added_scaling(stated) | overrides):
         return folder
-    config = overridden(read_json(folder / "config.json"), overrides)
+    config = overridden(stated, overrides)
     parent = tempfile.mkdtemp(prefix="hf-overrides-")
     atexit.register(shutil.rmtree, parent, ignore_errors=True)
     (view := Path(parent, model_name(folder))).mkdir()
@@ -36,6 +37,15 @@ def with_overrides(folder: Path, overrides: Json) -> Path:
         if file.name != "config.json":
             (view / file.name).symlink_to(file)
     return view
+
+
+def _added_scaling(config: Json) -> Json:
+    """A `rope_scaling` added by hand to a file of transformers 5, which would then lose its theta."""
+    text = config.get("text_config") or config
+    scaling, parameters = text.get("rope_scaling"), text.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return {}
+    return {"rope_scaling": scaling} if "rope_theta" in parameters.keys() - {*scaling, *text} else {}
 
 
 def overridden(config: Json, overrides: Json) -> Json:
@@ -68,7 +78,7 @@ def _with_rotary(config: Json, overrides: Json) -> Json:
     """
     field = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
     parameters = config.get(field) or {}
-    if field == "rope_parameters" and config.get("rope_scaling"):  # added by hand
+    if field == "rope_parameters" and config.get("rope_scaling"):
         parameters = _merged_rotary(parameters, config["rope_scaling"])
     for name in ("rope_scaling", "rope_parameters"):
         if name in overrides:
@@ -93,15 +103,24 @@ def _merged_rotary(stated: Json, change: Any) -> Json:
         changes = change if change.keys() <= stated.keys() else {"full_attention": change}
         return stated | {kind: _merged_rotary(stated[kind] or {}, each) for kind, each in changes.items()}
     for name, value in change.items():
-        is_positive = type(value) in (int, float) and 0 < value < math.inf
-        if isinstance(value, dict) or (name in _POSITIVE_PARAMETERS and not is_positive):
+        if not _fits(name, value):
             raise _refusal(f"the rotary parameter {name} cannot be {json.dumps(value)[:100]}")
     kind = _rotary_type(change) or _rotary_type(stated) or "default"
     if kind != (_rotary_type(stated) or "default"):
-        stated = {name: value for name, value in stated.items() if name in UNSCALED_PARAMETERS}
+        stated = {name: value for name, value in stated.items() if name in _UNSCALED_PARAMETERS}
     if kind == "default" and "factor" in change:
         raise _refusal('a rotary factor needs a rope_type, such as "yarn"')
     return {name: value for name, value in (stated | change).items() if name != "type"} | {"rope_type": kind}
+
+
+def _fits(name: str, value: Any) -> bool:
+    """transformers only warns of most bad rotary parameters."""
+    if name in ("type", "rope_type"):
+        return isinstance(value, str)
+    if name in _POSITIVE_PARAMETERS:
+        return type(value) in (int, float) and 0 < value < math.inf
+    numbers = value if isinstance(value, list) else [value]
+    return value is None or all(isinstance(each, int | float) for each in numbers)
 
 
 def _rotary_type(parameters: Json) -> Any:

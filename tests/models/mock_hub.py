@@ -5,7 +5,17 @@ import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from tokenizers import Tokenizer, models
+
 REPO = "acme/model"
+TEXT = {
+    "config.json": {"model_type": "llama"},
+    "generation_config.json": {"eos_token_id": 1},
+    "tokenizer_config.json": {},
+    "chat_template.jinja": "{{ messages }}",
+    "tokenizer.json": Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")).to_str(),
+}
+MODEL = TEXT | {"model.safetensors": "weights"}
 
 
 class MockHub(ThreadingHTTPServer):

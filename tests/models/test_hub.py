@@ -2,13 +2,10 @@
 
 import asyncio
 import shutil
-import threading
-import time
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
-from tokenizers import Tokenizer, models
 
 from headrace.actors import downloads
 from headrace.deploy.models import locate_models
@@ -16,16 +13,8 @@ from headrace.models.files import fetch_model, fetch_tokenizer, weight_files
 from headrace.models.pooling import read_pooling
 from headrace.protocol.errors import StartupError
 from headrace.settings import load_settings
-from tests.models.mock_hub import REPO, MockHub
+from tests.models.mock_hub import MODEL, REPO, TEXT
 
-TEXT = {
-    "config.json": {"model_type": "llama"},
-    "generation_config.json": {"eos_token_id": 1},
-    "tokenizer_config.json": {},
-    "chat_template.jinja": "{{ messages }}",
-    "tokenizer.json": Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")).to_str(),
-}
-MODEL = TEXT | {"model.safetensors": "weights"}
 SHARDED = TEXT | {
     "model.safetensors.index.json": {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}},
     "model-1.safetensors": "one",
@@ -33,27 +22,6 @@ SHARDED = TEXT | {
 }
 CROSS_ENCODER = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}}
 UNREAD = {"pytorch_model.bin": "pickle", "onnx/config.json": {}, "train.py": "", "vocab.txt": "a"}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub() as hub:
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        no_backoff = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
-        monkeypatch.setattr("huggingface_hub.utils._http.time", no_backoff)
-        threading.Thread(target=hub.serve_forever, args=(0.005,)).start()
-        hub.commit(MODEL)
-        yield hub
-        hub.shutdown()
 
 
 def names(folder):

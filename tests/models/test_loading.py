@@ -84,9 +84,7 @@ def test_a_lora_adapter(folder):
     assert_refused(folder, "is a LoRA adapter")
 
 
-@pytest.mark.parametrize(
-    ("kind", "config"), [("bloom", {}), ("mamba", {}), ("bert", {}), ("gpt_oss", {"num_local_experts": 4})]
-)
+@pytest.mark.parametrize(("kind", "config"), [("bloom", {}), ("mamba", {}), ("bert", {})])
 def test_a_model_that_fits_neither_path(tmp_path, kind, config):
     assert_refused(save_tiny_model(tmp_path, kind, **config), f"cannot run this model of type '{kind}'")
 
