@@ -181,10 +181,6 @@ def check_adaptable(config: Config, max_model_len: int) -> None:
     except Exception as error:  # a model is code, and can fail in any way
         cause = f"{type(error).__name__}: {_one_line(error)}"
         raise _refusal(config, f"transformers builds no causal language model of it ({cause})") from None
-    # Recurrent layers begin with such a convolution too.
-    convolutions = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Conv1d)]
-    if any("audio" not in name for name in convolutions):
-        raise _refusal(config, "it has recurrent or convolutional layers")
     if not model.is_backend_compatible():
         raise _refusal(config, "its attention cannot be replaced")
     if any(name.endswith("sinks") for name, _ in model.named_parameters()):

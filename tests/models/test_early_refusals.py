@@ -53,7 +53,7 @@ def assert_refused_early(hub, start, message, **settings):
         (model(quantization={"group_size": 64, "bits": 4}), {}, "quantized with mlx"),
         (model() | {"quantize_config.json": {"bits": 4}}, {}, "quantized with gptq"),
         (model(model_type="bloom"), {}, "its attention cannot be replaced"),
-        (model(model_type="recurrent_gemma"), {}, "it has recurrent or convolutional layers"),
+        (model(model_type="mamba"), {}, "it has linear_attention layers"),
         (model(model_type="lfm2", layer_types=["conv", "full_attention"]), {}, "it has conv layers"),
         (model(model_type="gpt_oss"), {"backend": "transformers"}, "its attention has sinks"),
         (model(model_type="phi"), {"quantize": "int8"}, "--quantize int8 needs the fused decoder"),

@@ -9,12 +9,14 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 
 from headrace.models.files import fetch_model, fingerprint
 from headrace.ops.cpu import native
 from headrace.protocol.errors import StartupError
 from tests.engine.driving import make_engine
-from tests.tiny_models import save_tiny_model
+from tests.models.parity import PROMPTS, TOLERANCE, assert_close, forward_in_pieces
+from tests.tiny_models import TINY_LLAMA, save_tiny_model
 
 needs_kernels = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
 
@@ -193,3 +195,15 @@ def test_the_fingerprint_covers_weights_config_and_tokenizer(tiny_model, folder)
     seen.append(fingerprint(folder))
     (folder / "tokenizer.json").write_text("{}")
     assert len({*seen, fingerprint(folder)}) == 4
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("mistral", "reference"), ("ministral3", "auto")])
+@torch.no_grad()
+def test_the_text_of_mistrals_multimodal_checkpoints(tmp_path, kind, backend):
+    text = TINY_LLAMA | {"model_type": kind, "head_dim": 16, "initializer_range": 0.2}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = Mistral3ForConditionalGeneration(Mistral3Config(text_config=text, vision_config=tower))
+    model.eval().save_pretrained(tmp_path)
+    expected = torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS])
+    actual = forward_in_pieces(make_engine(tmp_path, backend=backend).runner)
+    assert_close({"logits": actual}, {"logits": expected}, TOLERANCE["float32"])
