@@ -121,3 +121,16 @@ def test_a_rows_bits_depend_on_neither_the_batch_nor_the_tile(noise, dtype, monk
         results.append(experts.mix(x[-num_rows:], choices, weights, Activation.SILU, tile))
     assert len(tiles) == (1 if dtype == torch.float32 else 4)
     assert all(each.equal(results[-1][-len(each) :]) for each in results)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
+@pytest.mark.parametrize("num_rows", [1, 16, 256, 512, 4096])
+def test_qwen3s_widths_with_more_tiles_than_programs(noise, dtype, num_rows):
+    router, weights = make_router(noise, 2048, 32, top_k=2), make_experts(noise, 32, 2048, 768, False)
+    choices = route(x := noise(num_rows, 2048), router)
+    tile = experts.choose_tile(choices, dtype, matmul.all_tiles(dtype))
+    own = reference.Choices(chosen_experts(choices), choices.weights)  # rounding may decide a near tie
+    assert (own.experts == reference.route(x, router).experts).float().mean() > 0.99
+    exact = Experts(weights.gate_up.float(), weights.down.float(), None, None)
+    expected = reference.mix(x.float(), own, exact, Activation.SILU)
+    assert_close(experts.mix(x, choices, weights, Activation.SILU, tile), expected)

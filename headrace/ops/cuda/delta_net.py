@@ -52,11 +52,11 @@ def recur(x: Tensor, net: DeltaNet, cache: StateCache, plan: Plan) -> Tensor:
     out = x.new_empty(len(x), net.num_value_heads * net.value_size)
     by_head = (triton.cdiv(len(x), _STEPS), 2 * net.num_key_heads + net.num_value_heads)
     wide = triton.next_power_of_2(max(net.key_size, net.value_size))
-    tile = {"WIDTH": net.width, "WIDE": wide, "STEPS": _STEPS}
+    tile = {"X_STRIDE": x.stride(0), "WIDTH": net.width, "WIDE": wide, "STEPS": _STEPS}
 
     _convolve[by_head](
         *(x, cache.inputs, steps, plan.taps, plan.num_steps),
-        *(net.convolution, net.decay_rates, net.decay_biases, x.stride(0)),
+        *(net.convolution, net.decay_rates, net.decay_biases),
         **sizes | tile,
     )
     num_walks = min(len(x), len(plan.walks))
@@ -70,7 +70,7 @@ def recur(x: Tensor, net: DeltaNet, cache: StateCache, plan: Plan) -> Tensor:
     )
     _gate_and_keep[by_head](
         *(x, cache.inputs, steps, plan.taps, plan.ring_rows, plan.num_steps, out),
-        *(*arguments(net.norm), x.stride(0)),
+        *arguments(net.norm),
         **sizes | tile,
     )
     return out
@@ -104,7 +104,7 @@ def _convolve(
     convolution: tl.tensor,
     decay_rates: tl.tensor,
     decay_biases: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -126,7 +126,7 @@ def _convolve(
             read = tl.load(tap + READ, step < total, -1).to(tl.int64)
             write = tl.load(tap + WRITE, step < total, -1).to(tl.int64)
             given = _load_tap(
-                x + row * x_stride + channel, row, inputs + read * STRIDE + channel, read, exists
+                x + row * X_STRIDE + channel, row, inputs + read * STRIDE + channel, read, exists
             )
             tl.store(inputs + write * STRIDE + channel, given, (write >= 0) & exists)
             mixed += given.to(tl.float32) * tl.load(
@@ -136,7 +136,7 @@ def _convolve(
         if head < 0:
             mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1)[:, None] + 1e-6)
         else:  # the last tap is the step's own input. In `x`, z lies before its b and a
-            in_x = x + row * x_stride + num_channels + VALUE_HEADS * VALUE_SIZE + head
+            in_x = x + row * X_STRIDE + num_channels + VALUE_HEADS * VALUE_SIZE + head
             in_ring = inputs + read * STRIDE + num_channels + head
             b = _load_tap(in_x, row, in_ring, read, step < total).to(tl.float32)
             a = _load_tap(in_x + VALUE_HEADS, row, in_ring + VALUE_HEADS, read, step < total).to(tl.float32)
@@ -216,7 +216,7 @@ def _gate_and_keep(
     out: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -235,7 +235,7 @@ def _gate_and_keep(
         step = (first + tl.arange(0, STEPS)[:, None]).to(tl.int64)
         row = tl.load(taps + (step * WIDTH + WIDTH - 1) * TAP_WIDTH + ROW, step < total, -1).to(tl.int64)
         ring_row = tl.load(ring_rows + step, step < total, -1).to(tl.int64)
-        given, kept, is_kept = x + row * x_stride, inputs + ring_row * STRIDE, ring_row >= 0
+        given, kept, is_kept = x + row * X_STRIDE, inputs + ring_row * STRIDE, ring_row >= 0
         tl.store(kept + channel, tl.load(given + channel, is_kept & exists), is_kept & exists)
         if head >= 0:
             b_and_a = num_channels + head + tl.arange(0, 2)[None, :] * VALUE_HEADS

@@ -18,13 +18,13 @@ from headrace.ops.cuda.rows import locate, tile_rows
 from headrace.ops.parts import Activation
 from headrace.ops.reference.weights import Experts
 
-# By rows. Of those up to 64, two programs fit a multiprocessor, and one loads while the other starts.
+# Two programs of these fit a multiprocessor, and one loads while the other starts.
 _TILES = (
     Tile(64, 16, 128, 4, 5),
     Tile(64, 32, 128, 4, 4),
     Tile(128, 64, 64, 4, 4),
-    Tile(256, 128, 64, 8, 4),
 )
+_LARGEST = Tile(256, 128, 64, 8, 4)
 _LARGEST_WITHOUT_WGMMA = Tile(128, 128, 64, 8, 4)
 
 
@@ -35,8 +35,8 @@ def choose_tile(choices: Choices, dtype: torch.dtype, agreeing: tuple[Tile, ...]
     num_rows, num_pairs = len(choices.weights), choices.weights.numel()
     wanted = min(num_rows, 2 * num_pairs / len(choices.counts))
     has_wgmma = hardware.describe(choices.weights.device).has_wgmma
-    tiles = _TILES if has_wgmma else (*_TILES[:-1], _LARGEST_WITHOUT_WGMMA)
-    tiles = tuple(tile for tile in tiles if tile.rows in {each.rows for each in agreeing})
+    largest = _LARGEST if has_wgmma else _LARGEST_WITHOUT_WGMMA
+    tiles = [tile for tile in (*_TILES, largest) if tile.rows in {each.rows for each in agreeing}]
     return next((tile for tile in tiles if tile.rows >= wanted), tiles[-1])
 
 
@@ -70,7 +70,8 @@ def _multiply(
     most_row_tiles = min(num_pairs, num_experts + num_pairs // tile.rows)
     most_tiles = most_row_tiles * triton.cdiv(outputs, tile.columns)
     _grouped_linear[(min(most_tiles, num_resident * gpu.num_multiprocessors),)](
-        *(x, matrices, biases, out, choices.pairs, choices.counts, num_rows, x.stride(0)),
+        *(x, matrices, biases, out, choices.pairs, choices.counts, num_rows),
+        X_STRIDE=x.stride(0),
         NUM_EXPERTS=num_experts,
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -95,7 +96,7 @@ def _grouped_linear(
     pairs: tl.tensor,
     counts: tl.tensor,
     num_rows: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -131,7 +132,7 @@ def _grouped_linear(
 
         k = tl.arange(0, STEP)
         weight_at = matrices + first_row * INPUTS + (column * INPUTS + k[None, :])
-        x_at = x + pair // PAIRS_PER_ROW * x_stride + k[:, None]
+        x_at = x + pair // PAIRS_PER_ROW * X_STRIDE + k[:, None]
         total = tl.full([COLUMNS, ROWS], 0, tl.float32)
         for start in range(0, INPUTS, STEP):
             reads_weight, reads_x = has_weight, place < count

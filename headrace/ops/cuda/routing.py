@@ -62,7 +62,8 @@ def _partial_logits(x: Tensor, router: Router, counts: Tensor, is_split: bool) -
     span = max(triton.cdiv(steps, 16), 4) if is_split else steps
     logits = x.new_empty(triton.cdiv(steps, span), num_rows, router.num_experts, dtype=torch.float32)
     _router_logits[triton.cdiv(router.num_experts, columns), len(logits), triton.cdiv(num_rows, rows)](
-        *(x, router.matrix, logits, counts, num_rows, x.stride(0)),
+        *(x, router.matrix, logits, counts, num_rows),
+        X_STRIDE=x.stride(0),
         SIZE=size,
         NUM_EXPERTS=router.num_experts,
         SPAN=span * step,
@@ -80,7 +81,7 @@ def _router_logits(
     logits: tl.tensor,
     counts: tl.tensor,
     num_rows: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -98,7 +99,7 @@ def _router_logits(
     for start in range(0, SPAN, STEP):
         k = split * SPAN + start + tl.arange(0, STEP)
         a = tl.load(matrix + expert * SIZE + k[None, :], (expert < NUM_EXPERTS) & (k[None, :] < SIZE), 0.0)
-        b = tl.load(x + row * x_stride + k[:, None], (row < num_rows) & (k[:, None] < SIZE), 0.0)
+        b = tl.load(x + row * X_STRIDE + k[:, None], (row < num_rows) & (k[:, None] < SIZE), 0.0)
         total = tl.dot(a, b.to(tl.float32), total, input_precision="tf32x3")  # nearly float32's precision
     at = (split * num_rows + row) * NUM_EXPERTS + expert
     tl.store(logits + at, total, (expert < NUM_EXPERTS) & (row < num_rows))
