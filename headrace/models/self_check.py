@@ -2,9 +2,9 @@
 
 import logging
 import random
-from copy import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from headrace.models.decoder import Decoder
 from headrace.ops import probe
-from headrace.ops.interface import Device
+from headrace.ops.batch import Batch
+from headrace.ops.interface import Device, Ops
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.table import STATE, SlotTable
 
@@ -21,13 +22,31 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The rows of three sequences in each step. The first passes attention's first split, at 256: by drafts and
-# decoding in the one schedule, and within a prefill in the other.
-_PIECES = ((252, 3, 1), (6, 20, 1), (1, 1, 1))
-_WHOLE = ((259, 24, 3),)
+
+class Piece(NamedTuple):
+    """A sequence's positions in one step."""
+
+    start: int
+    end: int
+    first_draft: int | None = None
+    is_cache_hit: bool = False  # it starts from blocks and a snapshot, as a new stream does
+
+
+# Each step has a piece of three sequences. The first passes attention's first split, at 256: by drafts, of
+# which some are rejected, and decoding in the one schedule, and within a prefill in the other.
+_PIECES = (
+    (Piece(0, 252), Piece(0, 3), Piece(0, 1)),
+    (Piece(252, 259, first_draft=253), Piece(3, 23), Piece(1, 2)),
+    (Piece(256, 257), Piece(16, 18, is_cache_hit=True), Piece(2, 3)),
+)
+_WHOLE = ((Piece(0, 259), Piece(0, 23), Piece(0, 3)),)
 _BLOCKS = (range(18, 1, -1), (0, 19), (1,))
+_IMAGE_ROW = (1, 1)  # the sequence and the position that get an embedding and a place of their own
 _NUM_DRAWS = 6
 _TOLERANCES = {"float32": 0.005, "float16": 0.02, "bfloat16": 0.08}  # of a row's error, over its length
+
+Steps = tuple[tuple[Piece, ...], ...]
+Row = tuple[int, int]  # a sequence and a position
 
 
 def as_reference(decoder: Decoder) -> Decoder:
@@ -51,20 +70,31 @@ def passes(decoder: Decoder, max_model_len: int) -> bool:
 
 
 def _find_fault(decoder: Decoder, max_model_len: int) -> str:
-    backend = copy(cast("CudaBackend", decoder.backend))
-    backend.max_rows = sum(min(count, max_model_len) for count in _WHOLE[0])
-    # The first layer, and the last of each kind. In a whole model, rounding would hide a small fault.
-    kinds = {layer.heads.window: layer for layer in decoder.layers[1:]}
-    fast = replace(decoder, backend=backend, layers=[decoder.layers[0], *kinds.values()])
-    reference = as_reference(fast)
-    actual, expected = (_run(each, _PIECES, max_model_len) for each in (fast, reference))
-    error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    if not error <= _TOLERANCES[backend.dtype]:
-        return f"their logits are off by {error:.1%}"
-    if backend.repeatable and _has_true_bits(actual) and not actual.equal(_run(fast, _WHOLE, max_model_len)):
-        return "their logits depend on the batch"
-    logits = actual[-_NUM_DRAWS:].to(backend.torch_dtype)
-    differing = _draw(backend.device, logits) != _draw(reference.backend.device, logits)
+    from headrace.ops.cuda.ties import Ties
+
+    max_rows = sum(min(piece.end, max_model_len) for piece in _WHOLE[0])
+    backend = cast("CudaBackend", decoder.backend).with_max_rows(max_rows)
+    fast = replace(decoder.sample(), backend=backend)  # in a whole model, rounding would hide a small fault
+    reference, ties = as_reference(fast), Ties(max_rows)
+    steps = zip(
+        _run(fast, ties.recording, _PIECES, max_model_len),
+        _run(reference, ties.following, _PIECES, max_model_len),
+        strict=True,
+    )
+    rows, logits = list[Row](), list[Tensor]()
+    for (own_rows, actual), (_, expected) in steps:
+        error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        if not error <= _TOLERANCES[backend.dtype]:
+            return f"their logits are off by {error:.1%}"
+        rows += own_rows
+        logits.append(actual)
+    actual = torch.cat(logits)
+    if backend.repeatable and _has_true_bits(actual):
+        ((whole_rows, whole),) = _run(fast, lambda ops: ops, _WHOLE, max_model_len)
+        if not actual.equal(whole[[whole_rows.index(row) for row in rows]]):
+            return "their logits depend on the batch"
+    last = actual[-_NUM_DRAWS:].to(backend.torch_dtype)
+    differing = _draw(backend.device, last) != _draw(reference.backend.device, last)
     return "they draw other tokens" if differing.sum() > 1 else ""  # rounding may decide one
 
 
@@ -73,25 +103,47 @@ def _has_true_bits(logits: Tensor) -> bool:
     return logits.is_cuda
 
 
-def _run(decoder: Decoder, steps: tuple[tuple[int, ...], ...], max_model_len: int) -> Tensor:
-    """The logits of every position, one sequence after the other."""
-    vocab_size, lengths = len(decoder.embedding.weight), [min(each, max_model_len) for each in _WHOLE[0]]
-    prompts = [random.Random(length).choices(range(vocab_size), k=length) for length in lengths]
-    table = SlotTable(decoder.backend.device, len(prompts), max(lengths), 1)
-    forward, _ = decoder.compile(sum(map(len, _BLOCKS)), table)
-    starts, logits = [0] * len(prompts), [list[Tensor]() for _ in prompts]
-    for counts in steps:
-        chunks = {}
-        for number, start in enumerate(starts):
-            if token_ids := prompts[number][start : start + counts[number]]:
-                chunks[number] = probe.Chunk(token_ids, start, _BLOCKS[number], len(token_ids))
-                starts[number] += len(token_ids)
-        if chunks:
-            rows = probe.run(forward, table, list(chunks.values()))
-            pieces = rows.split([chunk.num_outputs for chunk in chunks.values()])
-            for number, piece in zip(chunks, pieces, strict=True):
-                logits[number].append(piece)
-    return torch.cat([piece for pieces in logits for piece in pieces])
+def _run(
+    decoder: Decoder, wrap: Callable[[Any], Ops], steps: Steps, max_model_len: int
+) -> Iterator[tuple[list[Row], Tensor]]:
+    """Each step's rows and their logits."""
+    backend, vocab_size = decoder.backend, len(decoder.embedding.weight)
+    lengths = [min(piece.end, max_model_len) for piece in _WHOLE[0]]
+    prompts = [random.Random(seed).choices(range(vocab_size), k=size) for seed, size in enumerate(lengths)]
+    table = SlotTable(backend.device, len(prompts), max(lengths), 1, list(decoder.block_bytes))
+    num_blocks = sum(map(len, _BLOCKS))
+    caches = {part: backend.allocate_cache(part, num_blocks, table) for part in decoder.cached_parts}
+    forward = backend.compile(lambda ops: decoder.forward(wrap(ops), caches), table, is_hot=True)
+    for pieces in steps:
+        rows = [(i, at) for i, own in enumerate(pieces) for at in range(own.start, min(own.end, lengths[i]))]
+        if rows:
+            batch = _load(table, prompts, pieces)
+            if _IMAGE_ROW in rows:
+                batch = _add_image(batch, rows.index(_IMAGE_ROW), decoder)
+            yield rows, forward(batch).float().clone()
+
+
+def _load(table: SlotTable, prompts: list[list[int]], pieces: tuple[Piece, ...]) -> Batch:
+    """Each sequence keeps its slot, and has a snapshot at the end of each block."""
+    chunks, drafts = [], []
+    for prompt, blocks, (start, end, first_draft, is_cache_hit) in zip(prompts, _BLOCKS, pieces, strict=True):
+        known = prompt[start : first_draft or end]
+        drafts.append(prompt[first_draft or end : end])
+        chunks.append(probe.Chunk(known, min(start, len(prompt)), blocks, len(known), start * is_cache_hit))
+    batch = probe.load(table, chunks)
+    for slot, (chunk, own_drafts) in enumerate(zip(chunks, drafts, strict=True)):
+        table.device.write(table.drafts[slot], np.array(own_drafts, np.int32))
+        for tables in table.blocks:
+            table.device.write(tables[slot], np.array(chunk.blocks[: tables.shape[1]], np.int32))
+        batch.runs["count"][slot] += len(own_drafts)
+    batch.runs["num_outputs"] = batch.runs["count"]
+    return replace(batch, runs=batch.runs[batch.runs["count"] > 0], longest=max(map(len, prompts)))
+
+
+def _add_image(batch: Batch, row: int, decoder: Decoder) -> Batch:
+    parts = decoder.embedding.weight[: 1 + decoder.num_deep_features].float() * decoder.embedding_scale
+    rows, places = np.array([row], np.int32), np.array([[0, 1, 0]], np.int32)
+    return replace(batch, embedded_rows=rows, embeddings=parts.view(1, -1), placed_rows=rows, places=places)
 
 
 def _draw(device: Device, logits: Tensor) -> Tensor:

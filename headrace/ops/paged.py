@@ -108,8 +108,8 @@ def _attend(
         return functional.scaled_dot_product_attention(
             queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
         )[0]
-    scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT * scale
-    scores = soft_cap(scores.float(), cap).masked_fill(~visible, -torch.inf)
+    scores = queries.float().unflatten(0, (len(keys), -1)) @ keys[:, None].float().mT * scale
+    scores = soft_cap(scores, cap).masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(len(keys), -1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)
     weights = scores.softmax(-1)[..., : keys.shape[1]]

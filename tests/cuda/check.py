@@ -20,6 +20,7 @@ def python(*arguments):
 
 
 options = ["-c", os.devnull, "--rootdir=.", "--confcutdir=tests/cuda", "--import-mode=importlib", "-q"]
+options += ["--override-ini=markers=slow"]
 status = python("-m", "pytest", *options, "tests/cuda", *sys.argv[1:])
 if torch.cuda.is_available():
     status |= python("-m", "benchmarks.gpu")

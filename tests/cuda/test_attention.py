@@ -20,7 +20,7 @@ KINDS = {
     "grouped": {"num_heads": 4, "num_kv_heads": 1, "size": 128},
     "odd": {"num_heads": 7, "num_kv_heads": 1, "size": 24, "window": 300, "sinks": True},
     "capped": {"num_heads": 2, "num_kv_heads": 2, "size": 256, "window": 37, "cap": 2.0, "sinks": True},
-    "latent": {"num_heads": 3, "num_kv_heads": 1, "size": 26, "latent_size": 20},
+    "latent": {"num_heads": 3, "num_kv_heads": 1, "size": 26, "latent_size": 20, "hides_first": True},
 }
 
 

@@ -7,18 +7,33 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cuda.real_shapes import MODELS
+
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")
-@pytest.mark.parametrize(
-    ("architecture", "models"), [("80", "qwen3-0.6b"), ("90", "llama-3.1-8b gemma-2-9b")]
-)
-def test_every_kernel_compiles_at_the_start_and_the_hot_ones_spill_nothing(architecture, models):
-    command = [sys.executable, "-m", "tests.cuda.compiling", architecture, *models.split()]
+
+def compile_kernels(architecture, *models):
+    """Their names. It fails if one is compiled late, spills registers or exceeds shared memory."""
+    command = [sys.executable, "-m", "tests.cuda.compiling", architecture, *models]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    return {line.split()[0] for line in done.stdout.splitlines()[1:]}
+
+
+def test_every_kernel_compiles_for_a_hybrid_with_experts_and_a_prediction_head():
     sources = "".join(file.read_text() for file in (ROOT / "headrace/ops/cuda").glob("*.py"))
     launched = set(re.findall(r"^ +(_[a-z_]+)\[.*\]\(", sources, re.MULTILINE))
-    assert {line.split()[0] for line in done.stdout.splitlines()[1:]} == launched
+    assert compile_kernels("90", "qwen3.5-35b-a3b") == launched - {"_soft_cap"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "model"),
+    [("90", model) for model in (*MODELS, "deepseek-v3/8")]
+    + [("80", "qwen3-0.6b"), ("80", "gemma-4-26b-a4b")],
+)
+def test_the_kernels_of_a_published_model_fit_the_gpu(architecture, model):
+    assert {"_attend", "_linear"} < compile_kernels(architecture, model)

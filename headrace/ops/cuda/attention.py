@@ -63,6 +63,7 @@ class Attention:
         window: int,
         cap: float,
         sinks: Tensor | None = None,
+        hides_first: bool = False,
         is_latent: bool = False,
     ) -> Tensor:
         """From [row, head, size] to the same. Padding rows are left unwritten: no other row reads them."""
@@ -100,6 +101,7 @@ class Attention:
                 STEP=tiling.step,
                 IS_LATENT=is_latent,
                 IS_CAPPED=bool(cap),
+                HIDES_FIRST=hides_first,
                 REPEATABLE=self._repeatable,
                 num_warps=tiling.num_warps,
                 num_stages=tiling.num_stages if queries.itemsize == 2 else 1,
@@ -154,6 +156,7 @@ def _attend(
     STEP: tl.constexpr,
     IS_LATENT: tl.constexpr,
     IS_CAPPED: tl.constexpr,
+    HIDES_FIRST: tl.constexpr,
     REPEATABLE: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -188,7 +191,9 @@ def _attend(
         block_table = blocks + tl.load(tile + TILE_SLOT).to(tl.int64) * blocks_width
         seen_from, seen_to = tl.maximum(first_position + 1 - window, 0), first_position + num_rows
         context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, block_table, v, other_v)
-        scoring = (query, latent_query, other_query, first_position + row, scale, cap, window)
+        position = first_position + row
+        reach = tl.minimum(tl.maximum(position, 1), window)[:, None] if HIDES_FIRST else window
+        scoring = (query, latent_query, other_query, position, scale, cap, reach)
 
         if REPEATABLE:
             peak = tl.full([LANES], _FLOOR, tl.float32)
@@ -236,7 +241,7 @@ def _fold(
     """The online softmax over a range of positions: each lane's peak score, its mass and its weighted sum."""
     KEY_STRIDE: tl.constexpr = KEY_SIZE + VALUE_SIZE if IS_LATENT else KV_HEADS * KEY_SIZE
     VALUE_STRIDE: tl.constexpr = KEY_STRIDE if IS_LATENT else KV_HEADS * VALUE_SIZE
-    query, latent_query, other_query, position, scale, cap, window = scoring
+    query, latent_query, other_query, position, scale, cap, reach = scoring
     keys, values, block_table, v, other_v = context
     k = tl.arange(0, query.shape[1])[None, :]
     peak = tl.full([query.shape[0]], _FLOOR, tl.float32)
@@ -253,7 +258,7 @@ def _fold(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if IS_LATENT:
             scores = tl.dot(latent_query, tl.trans(value), scores, input_precision="ieee")
-            if VALUE_SIZE > v.shape[1]:
+            if v.shape[1] < VALUE_SIZE:
                 is_other = is_read[:, None] & (other_v < VALUE_SIZE)
                 other = tl.load(values + place * VALUE_STRIDE + other_v, is_other, 0.0)
                 scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
@@ -262,7 +267,7 @@ def _fold(
         else:
             scores *= scale * _LOG2_E
         distance = position[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        scores = tl.where((distance >= 0) & (distance < reach), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * fading + tl.sum(weights, 1)

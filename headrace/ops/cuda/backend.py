@@ -32,6 +32,10 @@ class CudaBackend(ReferenceBackend):
         self.repeatable, self.max_rows = repeatable, max_rows
         self._hot_workspace: Callable[[], Workspace | None] = lambda: None
 
+    def with_max_rows(self, max_rows: int) -> "CudaBackend":
+        """For the same weights."""
+        return CudaBackend(str(self.device.torch), self.dtype, self.repeatable, max_rows)
+
     def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> Rotary:
         return super().load_rotary(table.contiguous(), axes)
 

@@ -59,7 +59,14 @@ class CudaOps:
 
     def attend(self, queries: Rows, heads: Heads, cache: Cache) -> Rows:
         by_head = queries.read().unflatten(1, (heads.num_heads, heads.size))
-        options = (heads.scale, heads.window, heads.cap, heads.sinks, heads.latent_size > 0)
+        options = (
+            heads.scale,
+            heads.window,
+            heads.cap,
+            heads.sinks,
+            heads.hides_first,
+            heads.latent_size > 0,
+        )
         return Rows(self._attention.attend(by_head, cache, *options).flatten(1))
 
     def recur(self, x: Rows, net: DeltaNet, cache: delta_plan.StateCache) -> Rows:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -31,14 +32,14 @@ def free_bytes(
     max_rows: int,
     share: float,
 ) -> int:
-    """`share` is the part of the GPU that this replica may use."""
+    """`compile_passes` gives each group one block. This replica may use `share` of the GPU."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     try:
-        # Graphs keep their memory to themselves. Hidden states and images run beside it, without graphs.
-        logits, hidden_states, drafts = compile_passes(table)
-        hidden_states(_largest_batch(table, max_rows))
-        worst_step(logits, table, max_rows)
+        # Graphs keep their memory to themselves. Hidden states run beside it, without graphs.
+        passes = compile_passes(table)
+        passes.hidden_states(_largest_batch(table, max_rows))
+        worst_step(passes.logits, table, max_rows)
     except torch.OutOfMemoryError:
         raise StartupError(
             "The GPU has no room for the largest step. Lower --max-num-batched-tokens or --max-model-len, "
@@ -47,7 +48,7 @@ def free_bytes(
     peak = torch.cuda.max_memory_reserved()
     free, total = torch.cuda.mem_get_info()  # while the graphs exist: the driver holds memory for them too
     usable = min(share * total, free + torch.cuda.memory_reserved())
-    del logits, hidden_states, drafts
+    del passes
     gc.collect()
     torch.cuda.empty_cache()
     return int(usable - _SPARE * share * total - peak)
@@ -60,9 +61,9 @@ def _sample_all(forward: Forward, table: SlotTable, batch: Batch) -> None:
 
 
 def _largest_batch(table: SlotTable, max_rows: int) -> Batch:
-    """Every row is at the end of the longest context, and gives an output. All blocks are block 0."""
+    """Every row gives an output, and all blocks are block 0. Memory follows `longest`, not the positions."""
     max_model_len, chunks = table.tokens.shape[1] - 1, list[probe.Chunk]()
     while max_rows and len(chunks) < len(table.tokens):
         max_rows -= (count := min(max_rows, max_model_len))
-        chunks.append(probe.Chunk([0] * count, max_model_len - count, [0] * table.blocks.shape[2], count))
-    return probe.load(table, chunks)
+        chunks.append(probe.Chunk([0] * count, 0, [0] * table.blocks.shape[2], count))
+    return replace(probe.load(table, chunks), longest=max_model_len)
