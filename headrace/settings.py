@@ -148,9 +148,10 @@ class Settings(BaseSettings):
     max_prompt_ratio: float = Field(0.9, ge=0, le=1)
     """The share of the context that a prompt may take; 0 leaves only the context's own limit."""
     kv_cache_tokens: Annotated[int | None, Field(ge=BLOCK_SIZE), SUFFIXED] = None
-    """Each replica's KV cache. Default: an eighth of the memory, at most 4 GiB; on a GPU, what is free."""
+    """Each replica's KV cache: the memory of so many tokens in every attention layer, so windows stretch it.
+    Default: an eighth of the memory, at most 4 GiB; on a GPU, what is free."""
     max_num_seqs: int | None = Field(None, ge=1)
-    """Streams that one replica runs at once. Default: 64, and 256 on a GPU."""
+    """Streams that one replica runs at once, if their recurrent states fit. Default: 64; 256 on a GPU."""
     max_num_batched_tokens: Annotated[int | None, Field(ge=1), SUFFIXED] = None
     """The most tokens that one step computes. Default: 512; 2048 on a GPU, or 8192 with 70 GiB of it."""
     target_step_ms: float = Field(140, ge=0, allow_inf_nan=False)

@@ -114,10 +114,9 @@ class BlockPool:
             self._changes.note(block_hash, stored=False)
             self._blank.append(block)
 
-    def demote(self, blocks: list[int]) -> None:
-        """Those that are neither held nor kept are evicted first."""
-        for block in blocks:
-            self._move(block, self._evictable, self._demoted)
+    def demote(self, block: int) -> None:
+        """Unless it is held or kept, it is among the first to be evicted."""
+        self._move(block, self._evictable, self._demoted)
 
     def touch(self, hashes: list[bytes]) -> None:
         """As if their blocks had just been released."""

@@ -14,8 +14,8 @@ from headrace.protocol.blocks import BLOCK_SIZE
 
 # A chat template may end a prompt with a few tokens, such as `<think>`, that the next turn does not repeat.
 _REPLY_OPENING_TOKENS = 8
-# A long prompt is often a document and then a question, and the next one has another question.
-_DOCUMENT_BLOCKS, _QUESTION_BLOCKS = 256, 32
+# Blocks before the end of a long prompt, where it can resume with another question or an evicted tail.
+_FALLBACKS = (64, 256, 1024, 4096)
 
 
 class Match(NamedTuple):
@@ -73,8 +73,9 @@ class CacheManager:
     ) -> None:
         next_turn = max(prompt_length - _REPLY_OPENING_TOKENS, 0) // BLOCK_SIZE
         occupant = self._occupants[slot] = Occupant(hashes, next_turn, {match.num_cached, next_turn})
-        if next_turn - match.num_cached >= _DOCUMENT_BLOCKS:
-            occupant.resume_points.add(next_turn - _QUESTION_BLOCKS)
+        for distance in _FALLBACKS:
+            if 4 * distance <= next_turn - match.num_cached:
+                occupant.resume_points.add(next_turn - distance)
         for group in self.groups:
             group.admit(slot, occupant, match.num_cached, num_blocks)
         self.num_published[slot] = match.num_cached
@@ -95,8 +96,7 @@ class CacheManager:
             if slots := (missing > 0).nonzero()[0].tolist():
                 if sum(counts := missing[slots].tolist()) > group.pool.num_free:
                     return False
-                for slot, count in zip(slots, counts, strict=True):
-                    group.grow(slot, count)
+                group.grow(slots, counts)
         return True
 
     def lend(self, slot: int, length: int) -> int:
@@ -104,7 +104,7 @@ class CacheManager:
         for group in self.attention:
             missing = -(-length // BLOCK_SIZE) - len(group.tables[slot])
             if (count := min(missing, group.pool.num_free - len(self._occupants))) > 0:
-                group.grow(slot, count)
+                group.grow([slot], [count])
             length = min(length, len(group.tables[slot]) * BLOCK_SIZE)
         return length
 

@@ -72,14 +72,16 @@ class Group:
                 self.pool.publish(block, block_hash)
             table.append(block)
         self._occupants[slot], self.first_unsent[slot] = occupant, first
-        self.grow(slot, self._num_first_entries(num_cached, num_blocks) - num_cached)
+        self.grow([slot], [self._num_first_entries(num_cached, num_blocks) - num_cached])
 
-    def grow(self, slot: int, count: int) -> None:
-        table = self.tables[slot]
-        self.first_unsent.setdefault(slot, len(table))
-        for _ in range(count):
-            table.append(self.pool.allocate())
-        self.num_entries[slot] = len(table)
+    def grow(self, slots: list[int], counts: list[int]) -> None:
+        allocate = self.pool.allocate
+        for slot, count in zip(slots, counts, strict=True):
+            table = self.tables[slot]
+            self.first_unsent.setdefault(slot, len(table))
+            for _ in range(count):
+                table.append(allocate())
+            self.num_entries[slot] = len(table)
 
     def publish(self, slot: int, first: int, last: int) -> None:
         """No row will come before the edge `last` again."""
@@ -171,8 +173,9 @@ class WindowGroup(Group):
         start, end = self._first_needed(first), self._first_needed(last)
         self._first_held[slot] = end
         self.pool.release(table[start:end])
-        needed = {i for edge in points for i in range(max(edge - self._reach, start), min(edge, end))}
-        self.pool.demote([table[index] for index in range(start, end) if index not in needed])
+        for index in range(start, end):
+            if not any(index < edge <= index + self._reach for edge in points):
+                self.pool.demote(table[index])
 
     def held(self, slot: int) -> list[int]:
         return self.tables[slot][self._first_held.item(slot) :]

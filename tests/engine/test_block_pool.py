@@ -104,7 +104,8 @@ def test_demoted_blocks_go_first_unless_they_are_kept_or_touched():
     for block, block_hash in zip(blocks, HASHES, strict=False):
         pool.publish(block, block_hash)
     pool.release(blocks)
-    pool.demote(blocks[:3])
+    for block in blocks[:3]:
+        pool.demote(block)
     pool.keep([HASHES[0]])
     pool.touch([HASHES[1]])
     assert [pool.allocate() for _ in range(4)] == [blocks[2], blocks[3], blocks[1], blocks[0]]

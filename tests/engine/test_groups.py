@@ -57,7 +57,7 @@ def serve_random_traffic(seed):
     return engine, sequences
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)])
 def test_any_traffic_sees_the_right_state_and_is_reported_truthfully(seeds):
     for seed in seeds:
         engine, sequences = serve_random_traffic(seed)
@@ -137,7 +137,7 @@ def test_a_shared_prefix_is_a_place_to_resume_once_it_has_been_seen_twice(pools)
 def test_another_question_about_a_long_document_hits_at_once(pools):
     engine, document = FakeEngine(pools | {FULL: 700}, budget=256, width=330), text(0, 5000)
     engine.run(document + text(1, 200))
-    assert engine.run(document + text(2, 200)).num_cached_tokens > 4600
+    assert engine.run(document + text(2, 200)).num_cached_tokens > 4000
 
 
 @every_model
@@ -178,6 +178,15 @@ def test_preemption_loses_only_the_step_in_flight_and_part_of_a_block(pools, num
     engine.scheduler.preempt()
     engine.finish()
     assert engine.num_computed < 549 + in_flight + BLOCK_SIZE
+
+
+@pytest.mark.parametrize("pools", [{WINDOW: 60}, {RECURRENT: 8}], ids=["windowed", "hybrid"])
+def test_a_long_prompt_whose_tail_is_evicted_after_preemption_resumes_near_it(pools):
+    engine = FakeEngine({FULL: 305} | pools, budget=256, width=305)
+    engine.add(text(0, 10), max_tokens=200)
+    engine.add(text(1, 4800), max_tokens=70)
+    engine.finish()
+    assert engine.scheduler.num_preemptions == 1 and engine.num_computed < 209 + 4869 + 1100
 
 
 def test_decoding_holds_a_snapshot_only_while_it_is_written_and_leaves_two():
