@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from headrace.ops.cpu import native
+from headrace.ops.table import FULL
 from headrace.protocol.blocks import BLOCK_SIZE
 from tests.engine.driving import (
     Trace,
@@ -85,7 +86,8 @@ def test_after_preemption(model, alone):
 def test_when_memory_runs_out(model, alone):
     engine = make_engine(model, kv_cache_tokens=11 * BLOCK_SIZE)
     trace = run(engine, make_sequence("older", random_ids(20, seed=1), max_tokens=150), make_request())
-    assert engine.scheduler.num_preemptions > 0
+    has_only_windows = FULL not in engine.runner.table.groups  # which need no more as they go on
+    assert (engine.scheduler.num_preemptions == 0) == has_only_windows
     assert_same(trace, alone)
 
 
