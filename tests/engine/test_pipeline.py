@@ -9,6 +9,8 @@ from headrace.engine.constraint import Constraint
 from headrace.engine.readout import PromptEmbedding, PromptScores
 from headrace.ops.cpu import native
 from tests.engine.driving import REFERENCE, Trace, make_engine, make_sequence, random_ids, run
+from tests.models.shapes import SHAPES
+from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
 
@@ -46,9 +48,23 @@ def make_request(number):
     return sequence
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        "llama",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", "gemma2", "qwen3.5")),
+    ],
+)
+def model(request, tiny_model, tmp_path_factory):
+    """One with each kind of cache."""
+    if request.param == "llama":
+        return tiny_model
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **SHAPES[request.param])
+
+
 @pytest.fixture(scope="module")
-def alone(tiny_model):
-    trace = Trace(make_engine(tiny_model))
+def alone(model):
+    trace = Trace(make_engine(model))
     for sequence in map(make_request, range(60)):
         sequence.speculative = False
         trace.engine.add(sequence)
@@ -57,11 +73,11 @@ def alone(tiny_model):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_traffic_gives_each_request_what_it_gets_alone(tiny_model, alone, seed):
+def test_any_traffic_gives_each_request_what_it_gets_alone(model, tiny_model, alone, seed):
     rng = random.Random(seed)
     choices = {"kv_cache_tokens": [128, 256, 4096], "max_num_seqs": [2, 5, 64], "threads": [1, 2]}
     choices |= {"max_num_batched_tokens": [9, 24, 512], "draft_model": [None, str(tiny_model)]}
-    engine = make_engine(tiny_model, **{name: rng.choice(values) for name, values in choices.items()})
+    engine = make_engine(model, **{name: rng.choice(values) for name, values in choices.items()})
     engine.speculator._draft_share = 0.05
     trace, numbers, aborted = Trace(engine), rng.sample(range(60), 30), set()
     for number in numbers:
