@@ -139,6 +139,7 @@ class Admission:
                 id=new_stream_id(),
                 index=len(specs),
                 fingerprint=model.fingerprint,
+                short_context=model.short_context,
                 created=time.time(),
                 prompt_ids=prompt.ids,
                 max_tokens=_max_tokens(values, len(prompt.ids), model),

@@ -119,6 +119,7 @@ class Embeddings:
                 id=new_stream_id(),
                 index=index,
                 fingerprint=model.fingerprint,
+                short_context=model.short_context,
                 created=time.time(),
                 prompt_ids=each.ids,
                 max_tokens=0,

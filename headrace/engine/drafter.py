@@ -31,6 +31,8 @@ class ModelDrafter:
         sequence, length = self._slots.sequences[slot], self._slots.starts[slot] + 1
         if sequence.images or sequence.constraint or length + count > self._max_model_len:
             return False  # a grammar's masks would need the drafts on the host
+        if sequence.rotary_shift:  # it is for the served model's rotary tables
+            return False
         return bool(2 * sequence.num_prompt_tokens <= DRAFT_ROWS + length)
 
     def plan(self, wanted: dict[int, int], previous: dict[int, int]) -> tuple[list[Batch], dict[int, int]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from headrace.engine import sampler
+from headrace.engine import longrope, sampler
 from headrace.engine.cache import CacheManager
 from headrace.engine.config import EngineConfig
 from headrace.engine.output import StepOutput
@@ -61,6 +61,7 @@ class Engine:
                 f"Prompt and output do not fit the context of {info.max_model_len} tokens."
             )
         assert len(sequence.token_ids) < sequence.num_prompt_tokens + max(sequence.max_tokens, 1)
+        longrope.choose_factors(sequence, info.short_context)
         self.sequences[sequence.id] = sequence
         self.scheduler.add(sequence)
 
@@ -126,7 +127,11 @@ class Engine:
         )
         self.scheduler.mark_computed(num_computed)
         for sequence_id in slots.ids[is_live & (num_computed >= slots.num_to_compute)]:
-            output.finished.setdefault(sequence_id, None)
+            sequence = self.sequences[sequence_id]
+            if longrope.has_more_to_compute(sequence) and sequence_id not in output.finished:
+                longrope.restart(sequence, self.scheduler)
+            else:
+                output.finished.setdefault(sequence_id, None)
         for sequence_id in output.finished:
             self.abort(sequence_id)
 

@@ -77,6 +77,7 @@ class Runner:
             vocab_size=model.vocab_size,
             max_model_len=max_model_len,
             aliases=fingerprint_aliases(folder, config.quantize, tokenizer),
+            short_context=model.short_context,
         )
 
     def launch(self, step: StepInput) -> None:

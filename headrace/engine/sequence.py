@@ -38,6 +38,7 @@ class Sequence:
     embedded: list[EmbeddedImage] = field(default_factory=list)
     places: "Ints | None" = None  # its first positions' rows of the rotary tables: time, height and width
     rotary_shift: int = 0  # added to any other position, it gives that row
+    short_context: int = 0  # while it has LongRoPE's short factors, which reach no further
     speculative: bool = False
 
     slot: int | None = None
@@ -47,7 +48,9 @@ class Sequence:
 
     @property
     def num_to_compute(self) -> int:
-        return self.num_prompt_tokens + max(self.max_tokens - 1, 0)
+        """Positions, before it ends or must start again."""
+        num_positions = self.num_prompt_tokens + max(self.max_tokens - 1, 0)
+        return min(num_positions, self.short_context or num_positions)
 
     @property
     def min_length(self) -> int:
@@ -58,6 +61,9 @@ class Sequence:
     def num_reusable_blocks(self) -> int:
         """That it may take from the cache: a readout must see its rows computed."""
         return (self.readout.start if self.readout else len(self.token_ids)) // BLOCK_SIZE
+
+    def set_root_hash(self, root_hash: bytes) -> None:
+        self.root_hash, self._hashes = root_hash, []
 
     def block_hashes(self) -> list[bytes]:
         hashed = len(self._hashes) * BLOCK_SIZE

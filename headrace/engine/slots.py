@@ -44,7 +44,7 @@ class Slots:
             self.num_tokens,  # that have been read back
             self.num_placeholders,  # for the tokens of steps in flight
             self.gap,  # tokens and placeholders that no step has taken as input yet: 1 to decode
-            self.num_to_compute,  # positions, if it runs to `max_tokens`
+            self.num_to_compute,  # positions, if it runs to `max_tokens` or the end of its short context
             self.max_tokens,
             self.first_output,  # the first position whose logits or hidden state are wanted
             self.first_unwritten,  # earlier positions are in blocks from the cache, which are read-only

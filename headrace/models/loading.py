@@ -20,6 +20,7 @@ from headrace.models.config import (
 from headrace.models.decoder import Decoder
 from headrace.models.families import load_decoder
 from headrace.models.files import weight_files
+from headrace.models.rotary import short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.models.source import Source
 from headrace.ops.reference.backend import ReferenceBackend
@@ -39,6 +40,7 @@ class Model:
     max_model_len: int
     even_position: float
     weight_bytes: int
+    short_context: int = 0
 
 
 def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = None) -> Model:
@@ -57,6 +59,7 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
         max_model_len=max_model_len,
         even_position=network.even_position if isinstance(network, Decoder) else UNSTATED_CONTEXT,
         weight_bytes=sum(file.stat().st_size for file in weight_files(folder)),
+        short_context=short_context(description, max_model_len) if isinstance(network, Decoder) else 0,
     )
 
 

@@ -14,8 +14,24 @@ _FIXED_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional
 _ROWS_AT_ONCE = 8192  # in float64
 
 
-def rotary_table(config: "Config", layer_type: str, is_partial: bool, length: int) -> torch.Tensor:
-    """The factors are chosen once, for `length`: a cached key must not depend on what follows it."""
+def short_context(config: "Config", max_model_len: int) -> int:
+    """The length up to which LongRoPE has its short factors. 0 where one set serves every length."""
+    stated = getattr(config, "rope_parameters", None) or {}
+    sets = [stated] if "rope_type" in stated else [each for each in stated.values() if isinstance(each, dict)]
+    lengths = {each["original_max_position_embeddings"] for each in sets if each["rope_type"] == "longrope"}
+    if len(lengths) > 1 or min(lengths, default=1) <= 0:
+        raise StartupError("Rotary scaling 'longrope' needs one positive original_max_position_embeddings.")
+    return next((int(length) for length in lengths if length < max_model_len), 0)
+
+
+def rotary_table(config: "Config", layer_type: str, is_partial: bool, max_model_len: int) -> torch.Tensor:
+    """The rows of the short context, if there is one, and then those of the whole context."""
+    lengths = filter(None, (short_context(config, max_model_len), max_model_len))
+    return torch.cat([_rows(config, layer_type, is_partial, length) for length in lengths])
+
+
+def _rows(config: "Config", layer_type: str, is_partial: bool, length: int) -> torch.Tensor:
+    """With the factors for a sequence of `length`."""
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     kind = parameters["rope_type"]
     if kind not in _FIXED_TYPES:

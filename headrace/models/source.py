@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from headrace.models.checkpoint import Checkpoint, Index
-from headrace.models.rotary import rotary_table
+from headrace.models.rotary import rotary_table, short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.ops.interface import Backend
 from headrace.ops.parts import Activation, Weights
+from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from headrace.models.config import Config
@@ -112,6 +113,8 @@ class Source:
         axes: Callable[[int], Tensor] | None = None,
     ) -> Weights:
         """One for each type of layer. `axes` takes the number of frequencies."""
+        if axes and short_context(self.config, self.max_model_len):
+            raise StartupError("Rotary scaling 'longrope' is not supported beside multimodal positions.")
         if layer_type not in self._rotaries:
             table = rotary_table(self.config, layer_type, is_partial, self.max_model_len)
             self._rotaries[layer_type] = self.backend.load_rotary(

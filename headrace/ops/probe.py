@@ -17,14 +17,16 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     num_outputs: int = 1
     first_unwritten: int = 0
+    rotary_shift: int = 0
 
 
 def load(table: SlotTable, chunks: Sequence[Chunk]) -> Batch:
     """Puts each chunk in a slot of its own, which samples greedily."""
     write, runs = table.device.write, np.zeros(len(chunks), RUN)
-    for slot, (token_ids, start, blocks, num_outputs, first_unwritten) in enumerate(chunks):
+    for slot, (token_ids, start, blocks, num_outputs, first_unwritten, rotary_shift) in enumerate(chunks):
         state = np.zeros(1, STATE)
         state["length"], state["repetition_penalty"] = start + len(token_ids), 1
+        state["rotary_shift"] = rotary_shift
         write(table.states[slot], state.view(np.int32))
         write(table.tokens[slot, start:], np.array(token_ids, np.int32))
         entries = np.array(blocks[: table.blocks.shape[2]], np.int32)

@@ -18,6 +18,11 @@ def root_hash(fingerprint: str, cache_salt: str = "") -> bytes:
     return blake2b(json.dumps([fingerprint, cache_salt]).encode(), digest_size=16).digest()
 
 
+def long_root_hash(root: bytes) -> bytes:
+    """For a sequence beyond its model's short context, whose keys have other rotary factors."""
+    return blake2b(root + b"long", digest_size=16).digest()
+
+
 def context_of(context_key: str) -> str:
     """Stands for the key inside the cluster. The default key has none."""
     return context_key and blake2b(context_key.encode(), digest_size=16).hexdigest()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
-from headrace.protocol.blocks import HASH_VERSION, context_of, hash_blocks, root_hash
+from headrace.protocol.blocks import HASH_VERSION, context_of, hash_blocks, long_root_hash, root_hash
 from headrace.protocol.spec import StreamSpec
 
 # Of reports, assignments and orders. Readers skip the fields that they do not know, so a new field keeps it.
@@ -43,6 +43,7 @@ class ModelInfo:
     vocab_size: int
     max_model_len: int
     aliases: tuple[str, ...] = ()  # the fingerprints that earlier releases gave the same weights
+    short_context: int = 0  # a longer sequence has LongRoPE's long factors; 0 for a model with one set
 
     def is_named(self, fingerprint: str) -> bool:
         return fingerprint == self.fingerprint or fingerprint in self.aliases
@@ -165,7 +166,9 @@ def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
     context = context_of(specs[0].context_key)
     for previous, spec in zip([None, *specs], specs, strict=False):
         if previous is None or previous.prompt_ids is not spec.prompt_ids:
-            hashes = hash_blocks(root_hash(spec.fingerprint, spec.cache_salt), spec.prompt_ids, spec.images)
+            root = root_hash(spec.fingerprint, spec.cache_salt)
+            is_long = 0 < spec.short_context < len(spec.prompt_ids)
+            hashes = hash_blocks(long_root_hash(root) if is_long else root, spec.prompt_ids, spec.images)
         placing = context, specs[0].id, spec.priority, spec.tenant, 0, spec.fingerprint, spec.deadline
         tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing))
     return tickets

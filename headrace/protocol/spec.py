@@ -101,6 +101,7 @@ class StreamSpec:
     priority: int = 0
     tenant: str = ""
     pooling: str = ""  # mean, cls or lasttoken, for a stream whose result is the prompt's embedding
+    short_context: int = 0  # that of `ModelInfo`, on which the block hashes depend
 
     @property
     def deadline(self) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from llguidance import LLMatcher
 
-from headrace.engine import images
+from headrace.engine import images, longrope
 from headrace.engine.config import EngineConfig
 from headrace.engine.constraint import Constraint
 from headrace.engine.engine import Engine
@@ -52,6 +52,7 @@ def make_sequence(generation: Generation) -> Sequence:
     )
     if spec.pooling:
         sequence.readout = PromptEmbedding(len(spec.prompt_ids), spec.pooling)
+    longrope.choose_factors(sequence, spec.short_context)
     sequence.block_hashes()  # it keeps them
     return sequence
 

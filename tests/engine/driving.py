@@ -60,18 +60,6 @@ def generated(sequence: Sequence) -> list[int]:
     return sequence.token_ids[sequence.num_prompt_tokens :]
 
 
-def guess_from(monkeypatch, sequence: Sequence, output: list[int]) -> None:
-    """Has it speculate on the output that it will give, with every seventh token wrong."""
-    guesses = [each ^ (at % 7 == 0) for at, each in enumerate(sequence.token_ids + output)]
-    sequence.speculative = True
-
-    def look_up(stream, token_ids):
-        stream.lookup.record(9, 9)
-        return guesses[len(token_ids) :]
-
-    monkeypatch.setattr("headrace.engine.speculation._Stream.look_up", look_up)
-
-
 class Trace:
     """Steps an engine and keeps, per sequence id, all that it did."""
 

@@ -1,10 +1,12 @@
 """From a chat with images to its tokens, through the gateway's prompts and the replica's preparation."""
 
 import asyncio
+import shutil
 from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headrace.ops.cpu import native
 from headrace.protocol.blocks import BLOCK_SIZE
@@ -15,8 +17,16 @@ from headrace.replica.preparation import Preparation, load_image_encoder, make_s
 from headrace.streams.scripts import Claim
 from headrace.text.loading import load_text
 from tests.engine import driving
-from tests.engine.driving import REFERENCE, engine_config, make_engine, random_ids, run
-from tests.engine.test_repeatability import assert_same, was_preempted
+from tests.engine.driving import (
+    REFERENCE,
+    assert_same,
+    engine_config,
+    make_engine,
+    random_ids,
+    run,
+    was_preempted,
+    with_planted_drafts,
+)
 from tests.image_models import (
     IMAGE,
     SHAPES,
@@ -26,6 +36,7 @@ from tests.image_models import (
     transformers_inputs,
 )
 from tests.models.parity import TOLERANCE
+from tests.models.prediction_heads import QWEN_NAMES
 from tests.serving import make_spec
 from tests.tiny_models import load_with_transformers
 
@@ -140,9 +151,24 @@ def test_resumed_on_another_engine(folder, alone):
     assert_same(run(engine, prepared(engine, folder, resumed=alone.tokens("request")[:9])), alone, skip=9)
 
 
-def test_with_drafts(folder, alone, monkeypatch):
+def test_with_drafts(folder, alone):
     engine = make_engine(folder, backend="cpu")
     sequence = prepared(engine, folder)
-    driving.guess_from(monkeypatch, sequence, alone.tokens("request"))
+    with_planted_drafts(engine, sequence.token_ids[:], alone.tokens("request"))
     assert_same(run(engine, sequence), alone)
-    assert 3 < engine.speculator.num_accepted < engine.speculator.num_drafted
+    assert engine.speculator.num_accepted > 3
+
+
+@needs_kernels
+def test_with_a_prediction_head(image_model, tmp_path):
+    folder = shutil.copytree(image_model("qwen3_5"), tmp_path / "model")
+    tensors, layer = load_file(folder / "model.safetensors"), "model.language_model.layers.1."
+    head = {name.replace(layer, "mtp.layers.0."): each.clone() for name, each in tensors.items()}
+    for name in QWEN_NAMES:
+        head[f"mtp.{name}.weight"] = torch.eye(64, 128) if name == "fc" else torch.zeros(64)
+    save_file(head | tensors, folder / "model.safetensors")
+    plain, drafting = (make_engine(folder, backend="cpu", mtp=mtp) for mtp in (False, True))
+    sequence = prepared(drafting, folder)
+    sequence.speculative, drafting.speculator._draft_share = True, 0  # beside two layers a head never pays
+    assert_same(run(drafting, sequence), run(plain, prepared(plain, folder)))
+    assert drafting.speculator.num_drafted

@@ -27,7 +27,9 @@ def forward_in_pieces(runner, kind="logits", embeddings=None):
     for counts in PIECES:
         chunks = []
         for i, count in enumerate(counts):
-            chunks.append(probe.Chunk(PROMPTS[i][starts[i] : starts[i] + count], starts[i], tables[i], count))
+            ids = PROMPTS[i][starts[i] : starts[i] + count]
+            shift = runner.info.short_context if len(PROMPTS[i]) > runner.info.short_context else 0
+            chunks.append(probe.Chunk(ids, starts[i], tables[i], count, rotary_shift=shift))
             starts[i] += count
         batch = probe.load(runner.table, chunks)
         if embeddings is not None:

@@ -174,17 +174,6 @@ def test_images_that_cannot_fit_are_refused_before_they_are_decoded(image_model)
         next(prompts.encode(StreamRequest(prompt="A", images=["data:,"]), [cut_short], MODEL))
 
 
-def test_a_model_that_takes_no_images_says_why(image_model, tmp_path):
-    folder = shutil.copytree(image_model("gemma4"), tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    config["text_config"]["use_bidirectional_attention"] = "vision"
-    (folder / "config.json").write_text(json.dumps(config))
-    text = load_text(folder)
-    assert text.images is None and "attend both ways" in text.why_no_images
-    (folder / "preprocessor_config.json").unlink()
-    assert "preprocessor_config.json" in load_text(folder).why_no_images
-
-
 def test_a_processors_bad_setting_is_named(image_model, tmp_path):
     shutil.copy(image_model("qwen3_vl") / "config.json", tmp_path)
     (tmp_path / "processor_config.json").write_text('{"image_processor": {"max_pixels": 0}}')

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from headrace.models.images.tower import Tower
 
-_PROCESSOR_DEFAULTS = {
+_PROCESSOR_DEFAULTS: Json = {
     "patch_size": 16,
     "pooling_kernel_size": 3,
     "max_soft_tokens": 280,

@@ -22,7 +22,7 @@ TOWERS = {
     "qwen3_5": "Qwen3_5VisionModel",
     "qwen3_5_moe": "Qwen3_5MoeVisionModel",
 }
-_PROCESSOR_DEFAULTS = {
+_PROCESSOR_DEFAULTS: Json = {
     "patch_size": 14,
     "merge_size": 2,
     "temporal_patch_size": 2,
