@@ -29,6 +29,7 @@ from tests.cuda.real_shapes import MODELS, WITH_PREDICTION_HEADS
 GPUS = {80: hardware.Gpu(108, 99 << 10, False), 90: hardware.H100}
 # These run once in a step, and may spill.
 COLD = ("_lay_out", "_list_tiles")
+PRODUCTS = ("_linear", "_grouped_linear", "_router_logits")
 # As (start, count) for each run: a prefill, decoding, and a mixed step with drafts.
 BATCHES = ([(0, 2048)], [(0, 1)], [(8000, 1)] * 2, [(5, 1), (700, 3), (0, 77)])
 
@@ -93,7 +94,9 @@ def read_usage(kernel, options):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-    sides = {"_attend": ("LANES", "STEP", "KEY_SIZE"), "_linear": ("COLUMNS", "ROWS", "STEP")}
+    sides = {
+        "_attend": ("LANES", "STEP", "KEY_SIZE"),
+    } | dict.fromkeys(PRODUCTS, ("COLUMNS", "ROWS", "STEP"))
     tile = "×".join(str(options[side]) for side in sides.get(kernel.name, ()))
     tile += f"+{options['VALUE_SIZE']}" if options.get("IS_LATENT") else ""
     tile += ", repeatable" if options.get("REPEATABLE") else ""
@@ -104,9 +107,9 @@ def read_usage(kernel, options):
 def check(usage, architecture):
     assert usage.shared_bytes <= GPUS[architecture].shared_bytes, f"too much shared memory: {usage}"
     assert usage.kernel in COLD or not usage.spilled_bytes, f"registers are spilled: {usage}"
-    if usage.kernel in ("_attend", "_linear"):
+    if usage.kernel in ("_attend", "_recur", *PRODUCTS):
         assert "cp.async" in usage.instructions, f"loads are not pipelined: {usage}"
-    if usage.kernel == "_linear" and architecture == 90:
+    if usage.kernel in PRODUCTS and architecture == 90:
         assert usage.instructions == "wgmma cp.async", f"another matrix instruction: {usage}"
 
 

@@ -23,6 +23,7 @@ MODELS = {
     "phi-3-mini": sizes("phi3", 32064, 3072, 32, 32, 96, 8192, sliding_window=2047),
     "qwen3-30b-a3b": sizes("qwen3_moe", 151936, 2048, 32, 4, 128, 6144)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "mixtral-8x7b": sizes("mixtral", 32000, 4096, 32, 8, 128, 14336, num_local_experts=8),
     "gpt-oss-20b": sizes("gpt_oss", 201088, 2880, 64, 8, 64, 2880)
     | {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "layer_types": _ALTERNATING},
     "qwen3.5-35b-a3b": sizes("qwen3_5_moe_text", 248320, 2048, 16, 2, 256, 512)

@@ -67,6 +67,7 @@ def recur(x: Tensor, net: DeltaNet, cache: StateCache, plan: Plan) -> Tensor:
         KEY_WIDE=triton.next_power_of_2(net.key_size),
         COLUMNS=_COLUMNS,
         num_warps=1,
+        enable_fp_fusion=True,  # from Triton 3.10 on, it is not the default
     )
     _gate_and_keep[by_head](
         *(x, cache.inputs, steps, plan.taps, plan.ring_rows, plan.num_steps, out),
