@@ -94,9 +94,8 @@ def read_usage(kernel, options):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-    sides = {
-        "_attend": ("LANES", "STEP", "KEY_SIZE"),
-    } | dict.fromkeys(PRODUCTS, ("COLUMNS", "ROWS", "STEP"))
+    sides = dict.fromkeys(PRODUCTS, ("COLUMNS", "ROWS", "STEP"))
+    sides["_attend"] = ("LANES", "STEP", "KEY_SIZE")
     tile = "×".join(str(options[side]) for side in sides.get(kernel.name, ()))
     tile += f"+{options['VALUE_SIZE']}" if options.get("IS_LATENT") else ""
     tile += ", repeatable" if options.get("REPEATABLE") else ""
