@@ -62,6 +62,8 @@ def randomize(model, seed: int = 0) -> None:
         else:
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1.2
             parameter.data = gain * noise / parameter.shape[-1] ** 0.5
+        if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            parameter.data *= 0.3  # its attention has no other scale
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer += 0.1 * torch.randn(buffer.shape, generator=generator)

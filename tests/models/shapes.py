@@ -112,6 +112,8 @@ _DELTA_NETS = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
+    # A head's output can nearly cancel. With a small epsilon, its norm then magnifies rounding tenfold.
+    "rms_norm_eps": 0.05,
 }
 _LATENT = {
     "kind": "deepseek_v3",

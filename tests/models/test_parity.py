@@ -1,5 +1,7 @@
 """The reference back end against transformers, and the cpu back end against both."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +19,7 @@ from tests.engine.driving import (
     random_ids,
     run,
 )
+from tests.models.near_ties import mixture_results
 from tests.models.parity import (
     TOLERANCE,
     assert_close,
@@ -42,8 +45,11 @@ def test_reference_matches_transformers(shaped_model):
 
 @pytest.mark.parametrize("kernels", CPU_KERNELS)
 def test_cpu_matches_reference(shaped_model, kernels):
-    actual = runner_results(shaped_model, **kernels, threads=2)
-    assert_close(actual, reference_results(shaped_model), TOLERANCE[kernels.get("dtype", "int8")])
+    if re.search(r'_experts": [1-9]', (shaped_model / "config.json").read_text()):
+        actual, expected = mixture_results(shaped_model, **kernels, threads=2)
+    else:
+        actual, expected = runner_results(shaped_model, **kernels, threads=2), reference_results(shaped_model)
+    assert_close(actual, expected, TOLERANCE[kernels.get("dtype", "int8")])
 
 
 @pytest.mark.parametrize("name", ADAPTED)

@@ -14,7 +14,7 @@ struct Choice {
 
 struct RouteOp {
   Rows input, choices;
-  Rows normed, logits;  // scratch
+  Rows normed, logits;  // scratch; the logits end up as scores
   Norm norm;
   const float *matrix, *bias, *choice_bias, *scales;  // all but the first may be null
   int32_t top_k, sigmoid, num_groups, top_groups, renormalize;
