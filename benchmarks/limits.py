@@ -1,18 +1,20 @@
-"""Measures what a rate does not show: idle CPU, added latency, pauses, and ten times the load."""
+"""Measures what a rate does not show: idle CPU, added latency, pauses, bandwidth, and ten times the load."""
 
 import time
 from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
-from typing import Any
 
-from benchmarks import options, processes, report, targets
+from benchmarks import machine, options, processes, report, targets
 from benchmarks.targets import Target
 from benchmarks.timing import BenchmarkError, wall_time
 from benchmarks.workloads import Callers, Request, Tokens, unrelated
-from headrace.models.files import fetch_model, read_json
+from headrace.models.blank import build_blank
+from headrace.models.config import is_fused, read_config
+from headrace.models.decoder import Decoder
+from headrace.models.files import fetch_model
 
-CHECKS = ("idle", "cached", "pause", "shared", "callers", "context")
+CHECKS = ("idle", "cached", "pause", "shared", "bandwidth", "callers", "context")
 IDLE_S = 15
 LONG_PROMPT_SHARE = 0.88  # of the context; by default the server refuses a prompt over 0.9
 
@@ -69,7 +71,23 @@ def shared(cluster: Target, tokens: Tokens) -> Figures:
         yield f"A step of 16 streams under {name} of {len(one):,} tokens, ms", 1e3 * seconds / 63
 
 
-def growth(cluster: Target, loads: dict[str, Callers], config: dict[str, Any]) -> Figures:
+def bandwidth(cluster: Target, tokens: Tokens, decoder: Decoder | None, weight_bits: int) -> Figures:
+    """A step of one stream reads each active weight once: of a mixture's experts, only the chosen ones."""
+    ceiling = machine.describe().get("read_gb_s")
+    if decoder is None or ceiling is None:
+        raise BenchmarkError("it needs a family with fast kernels, and a C compiler to measure the memory")
+    num_active = decoder.num_layer_products + decoder.num_head_products
+    limit = 1e9 * ceiling / (num_active * weight_bits / 8)
+    timings = cluster.run([[Request(tokens.draw(64), 128) for _ in range(5)]])
+    rate = median(127 / (timing.ended - timing.chunks[0]) for timing in timings)
+    yield "Active weights, millions", num_active / 1e6
+    yield "Memory reads, GB/s", ceiling
+    yield f"The limit that they set at {weight_bits} bits a weight, tokens/s", limit
+    yield "One stream after its first token, tokens/s", rate
+    yield "That over the limit, %", 100 * rate / limit
+
+
+def growth(cluster: Target, loads: dict[str, Callers], decoder: Decoder | None) -> Figures:
     """Memory is the peak above what was held just before: the cache keeps earlier runs' blocks."""
     seconds = []
     for name, callers in loads.items():
@@ -82,31 +100,29 @@ def growth(cluster: Target, loads: dict[str, Callers], config: dict[str, Any]) -
             yield f"{name}: memory added, MB", (peak - before) / 1e6
     (small, light), (large, heavy) = loads.items()
     yield f"{large} over {small}: time", seconds[1] / seconds[0]
-    yield (
-        f"{large} over {small}: arithmetic",
-        _multiplications(heavy, config) / _multiplications(light, config),
-    )
+    if decoder:
+        yield f"{large} over {small}: arithmetic", _work(heavy, decoder) / _work(light, decoder)
 
 
-def _multiplications(callers: Callers, config: dict[str, Any]) -> int:
-    """In one layer. Attention makes ten times the prompt more than ten times the work."""
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    head_size = config.get("head_dim") or hidden // heads
-    projected = 2 * head_size * (heads + config.get("num_key_value_heads", heads))
-    weights = hidden * (projected + 3 * config["intermediate_size"])
+def _work(callers: Callers, decoder: Decoder) -> float:
+    """In passes over the active weights. Attention makes it grow faster than the prompt."""
     lengths = [len(request.prompt) + request.max_tokens for caller in callers for request in caller]
-    return int(sum(length * (weights + heads * head_size * length) for length in lengths))
+    return sum(length * (1 + length / 2 / decoder.even_position) for length in lengths)
 
 
 def main() -> int:
     parser = options.make_parser("benchmarks.limits", __doc__)
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=CHECKS)
     parser.add_argument("--context", type=options.positive(int), help="the server's, if below the model's")
+    parser.add_argument(
+        "--weight-bits", type=options.positive(int), default=12, help="as stored; 12 for bfloat16 in int16"
+    )
     args = parser.parse_args()
     folder = fetch_model(args.model)
-    config = read_json(folder / "config.json")
-    tokens = Tokens(config["vocab_size"], args.scale)
-    longest = int(LONG_PROMPT_SHARE * (args.context or config["max_position_embeddings"]))
+    config = read_config(folder)
+    decoder = build_blank(config) if is_fused(config) else None
+    tokens = Tokens(config.vocab_size, args.scale)
+    longest = int(LONG_PROMPT_SHARE * (args.context or config.max_position_embeddings))
 
     def measure(check: str, cluster: Target) -> Figures:
         if check == "idle":
@@ -118,15 +134,17 @@ def main() -> int:
             yield from pause(cluster, tokens)
         elif check == "shared":
             yield from shared(cluster, tokens)
+        elif check == "bandwidth":
+            yield from bandwidth(cluster, tokens, decoder, args.weight_bits)
         elif check == "callers":
             loads = {f"{count} callers": unrelated(tokens, count, 128, 128) for count in (32, 320)}
-            yield from growth(cluster, loads, config)
+            yield from growth(cluster, loads, decoder)
         else:
             lengths = (longest // 10, longest)
             loads = {
                 f"{tokens.count(length):,} tokens in": unrelated(tokens, 1, length, 1) for length in lengths
             }
-            yield from growth(cluster, loads, config)
+            yield from growth(cluster, loads, decoder)
 
     figures: dict[str, float] = {}
     failures = {}
