@@ -4,10 +4,9 @@ They are written into a folder that links to the model's other files. So whateve
 transformers and the fingerprint included, and no reader has to be told.
 """
 
-import atexit
+import hashlib
 import json
 import math
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -24,19 +23,34 @@ _OF_THE_FILES = ("auto_map", "quantization_config", "transformers_weights")
 
 
 def with_overrides(folder: Path, overrides: Json) -> Path:
-    """The model's folder as it would be with them. It has the present files, until the process ends."""
+    """The model's folder as it would be with them, and with the files that it has now."""
     stated = read_json(folder / "config.json")
     if not (overrides := _added_scaling(stated) | overrides):
         return folder
-    config = overridden(stated, overrides)
-    parent = tempfile.mkdtemp(prefix="hf-overrides-")
-    atexit.register(shutil.rmtree, parent, ignore_errors=True)
-    (view := Path(parent, model_name(folder))).mkdir()
-    (view / "config.json").write_text(json.dumps(config, sort_keys=True))
-    for file in folder.iterdir():
-        if file.name != "config.json":
-            (view / file.name).symlink_to(file)
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    config = json.dumps(overridden(stated, overrides), sort_keys=True)
+    others = sorted(file for file in folder.absolute().iterdir() if file.name != "config.json")
+    key = hashlib.sha256(repr((config, others)).encode()).hexdigest()
+    view = Path(HF_ASSETS_CACHE, "headrace", "overrides-v1", key, model_name(folder)).absolute()
+    try:
+        if not view.exists():
+            _write_folder(view, config, others)
+    except OSError as error:
+        if not view.exists():  # or another process wrote it first
+            raise _refusal(f"HF_ASSETS_CACHE must be a writable folder: {error}") from None
     return view
+
+
+def _write_folder(folder: Path, config: str, linked: list[Path]) -> None:
+    """It appears whole, since the gateways and replicas of a node start together."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (draft := Path(scratch, "draft")).mkdir()
+        (draft / "config.json").write_text(config)
+        for file in linked:
+            (draft / file.name).symlink_to(file)
+        draft.rename(folder)
 
 
 def _added_scaling(config: Json) -> Json:

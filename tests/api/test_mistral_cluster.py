@@ -22,7 +22,7 @@ def test_chat_and_calls_beyond_the_configs_context(tmp_path):
     (tmp_path / "consolidated.safetensors").write_text("never read")
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     with headrace.local(tmp_path, hf_overrides={"rope_scaling": yarn}) as client:
-        assert client.tokenize(**CHATS["turns"][1]) == RECORDED["v11"]["turns"]
+        assert client.tokenize(**CHATS["runs"][1]) == RECORDED["v11"]["runs"]
         forced = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
         result = client.chat("7" * 1000, temperature=0, **forced)
     (call,) = result.tool_calls

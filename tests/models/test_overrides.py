@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from huggingface_hub import constants
 from transformers import AutoConfig
 
 from headrace.actors.checks import check_configs
@@ -19,6 +21,12 @@ from tests.models.configs import copy_configs
 from tests.models.parity import PROMPTS, TOLERANCE, assert_close, forward_in_pieces
 from tests.models.shapes import SHAPES
 from tests.tiny_models import load_with_transformers, save_tiny_model
+
+
+@pytest.fixture(autouse=True)
+def assets(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(folder := tmp_path_factory.mktemp("assets")))
+    return folder
 
 
 def yarn(factor, original, spelling="rope_type", **more):
@@ -132,6 +140,16 @@ PLAIN = {"rope_type": "default", "rope_theta": 5.0}
 )
 def test_how_overrides_are_merged(config, overrides, expected):
     assert overridden(config, overrides) == expected
+
+
+def test_processes_that_start_together_share_one_folder(tiny_model, assets):
+    with ThreadPoolExecutor(8) as pool:
+        (view,) = set(pool.map(with_overrides, [tiny_model] * 8, [{"rope_theta": 5}] * 8))
+    assert list(view.parent.iterdir()) == [view] and (view / "model.safetensors").is_file()
+    shutil.rmtree(assets)
+    assets.touch()
+    with pytest.raises(StartupError, match="HF_ASSETS_CACHE must be a writable folder"):
+        with_overrides(tiny_model, {"rope_theta": 5})
 
 
 def test_the_fingerprint_changes_with_them_alone(tiny_model, tmp_path):
