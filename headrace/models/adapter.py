@@ -81,10 +81,7 @@ class Adapter:
 
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
         group = table.groups.index(FULL)
-        caches = [
-            Cache(*(x.new_empty(num_blocks[FULL] * BLOCK_SIZE, *x.shape[1:]) for x in (keys, values)), group)
-            for keys, values, _ in self._one_block
-        ]
+        caches = [_cache_like(keys, values, num_blocks[FULL], group) for keys, values, _ in self._one_block]
         return Passes(
             partial(self._forward, caches, table, True), partial(self._forward, caches, table, False)
         )
@@ -131,7 +128,7 @@ class Adapter:
         expected = self._model(input_ids=ids, use_cache=False).logits[:, -1].float()
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-            self._one_block.append(Cache(*(x.new_empty(BLOCK_SIZE, *x.shape[1:]) for x in (keys, values))))
+            self._one_block.append(_cache_like(keys, values, num_blocks=1))
             return values.new_zeros(*queries.shape[:2], values.shape[2])
 
         self._model.set_attn_implementation("headrace")
@@ -161,6 +158,11 @@ class Adapter:
             "THE CUDA ATTENTION IS WRONG FOR THIS MODEL ON THIS GPU. Using the far slower reference."
         )
         return False
+
+
+def _cache_like(keys: Tensor, values: Tensor, num_blocks: int, group: int = 0) -> Cache:
+    keys, values = (rows.new_empty(num_blocks * BLOCK_SIZE, *rows.shape[1:]) for rows in (keys, values))
+    return Cache(keys, values, group)
 
 
 def check_adaptable(config: Config, max_model_len: int) -> None:

@@ -193,7 +193,7 @@ def _check_supported(model: str, folder: Path) -> None:
 
 def _quantization_method(folder: Path, config: dict[str, Any]) -> str | None:
     parts = (config, config.get("text_config") or {})
-    stated = [(None, part.get(field)) for part in parts for field in _QUANTIZATION_FIELDS]
+    stated = [("", part.get(field)) for part in parts for field in _QUANTIZATION_FIELDS]
     stated += [(tool, read_json(folder / name)) for name, tool in _QUANTIZATION_FILES.items()]
     for tool, fields in stated:
         if fields and isinstance(fields, dict):
