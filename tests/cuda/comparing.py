@@ -12,7 +12,7 @@ from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.runs import write_runs
 from headrace.ops.reference.ops import ReferenceOps
 
-PADDING = 3
+PADDING = 2
 
 
 def interpreted_in(dtype):

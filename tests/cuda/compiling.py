@@ -27,8 +27,6 @@ from tests.cuda.real_shapes import MODELS, WITH_PREDICTION_HEADS
 
 # The first has the shared memory of sm_86 and sm_89, which is less than an A100's.
 GPUS = {80: hardware.Gpu(108, 99 << 10, False), 90: hardware.H100}
-# These run once in a step, and may spill.
-COLD = ("_lay_out", "_list_tiles")
 PRODUCTS = ("_linear", "_grouped_linear", "_router_logits")
 # As (start, count) for each run: a prefill, decoding, and a mixed step with drafts.
 BATCHES = ([(0, 2048)], [(0, 1)], [(8000, 1)] * 2, [(5, 1), (700, 3), (0, 77)])
@@ -105,7 +103,7 @@ def read_usage(kernel, options):
 
 def check(usage, architecture):
     assert usage.shared_bytes <= GPUS[architecture].shared_bytes, f"too much shared memory: {usage}"
-    assert usage.kernel in COLD or not usage.spilled_bytes, f"registers are spilled: {usage}"
+    assert not usage.spilled_bytes, f"registers are spilled: {usage}"
     if usage.kernel in ("_attend", "_recur", *PRODUCTS):
         assert "cp.async" in usage.instructions, f"loads are not pipelined: {usage}"
     if usage.kernel in PRODUCTS and architecture == 90:

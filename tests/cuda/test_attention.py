@@ -91,8 +91,9 @@ def test_a_window_skips_the_splits_before_it(noise, table, repeatable):
         {"num_heads": 8, "num_kv_heads": 2, "size": 512},
         {"num_heads": 40, "num_kv_heads": 2, "size": 16},
         {"num_heads": 3, "num_kv_heads": 1, "size": 330, "latent_size": 320},
+        {"num_heads": 2, "num_kv_heads": 2, "size": 300},
     ],
-    ids=["deepseek", "gemma", "group-over-two-tiles", "odd-halves"],
+    ids=["deepseek", "gemma", "group-over-two-tiles", "odd-latent-halves", "odd-halves"],
 )
 @pytest.mark.parametrize("dtype", [torch.float16])
 def test_large_heads_and_large_groups(noise, table, shape):

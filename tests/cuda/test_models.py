@@ -15,6 +15,7 @@ from headrace.ops.cuda.device import CudaDevice
 from headrace.ops.cuda.ties import Ties
 from tests.engine.driving import REFERENCE, engine_config
 from tests.models.parity import TOLERANCE, assert_close, forward_in_pieces, random_embeddings
+from tests.models.prediction_heads import save_with_head
 from tests.models.shapes import ADAPTED, FAMILIES, SHAPES, VARIANTS
 from tests.tiny_models import save_tiny_model
 
@@ -55,6 +56,21 @@ def test_parity_with_the_reference(tmp_path, cuda, name, dtype):
     kind = "hidden_states" if name == "phi3" else "logits"
     actual, expected = (forward_in_pieces(each, kind, embeddings) for each in (runner, reference))
     assert_close({kind: actual}, {kind: expected}, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", pytest.param("qwen3.5", marks=pytest.mark.slow)])
+def test_a_prediction_head_drafts_from_what_the_model_saved(tmp_path, cuda, monkeypatch, name):
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
+    folder, results = save_with_head(tmp_path, name), []
+    for settings in (cuda, REFERENCE):
+        runner = Runner(folder, engine_config(**settings, mtp=True, max_model_len=24))
+        prompts = [probe.Chunk(range(15), 0, [2, 1]), probe.Chunk([7], 0, [0])]
+        rows = [probe.run(runner.logits, runner.table, prompts)]
+        for ahead in range(2):  # the first sequence's drafts cross the edge of a block
+            chunks = [probe.Chunk([9], len(each.token_ids) + ahead, each.blocks) for each in prompts]
+            rows.append(probe.run(runner.drafts, runner.table, chunks))
+        results.append({"": torch.cat(rows).cpu()})
+    assert_close(*results, TOLERANCE["float32"])
 
 
 def test_the_adapter_runs_on_the_kernels(tmp_path, cuda):

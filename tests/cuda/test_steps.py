@@ -179,7 +179,7 @@ def test_warming_up_leaves_no_trace_in_a_later_stream(model, cuda):
     assert outputs[0] == outputs[1] and len(outputs[0]["a"]) == 2
 
 
-def test_the_worst_step_scores_every_row_at_the_end_of_a_context(model, cuda):
+def test_the_worst_step_scores_every_row_with_room_for_the_longest_context(model, cuda):
     runner, batches = make_engine(model, **cuda, kv_cache_tokens=None, max_model_len=4).runner, []
 
     def forward(batch):

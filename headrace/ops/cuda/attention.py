@@ -95,7 +95,7 @@ class Attention:
                 GROUP=group,
                 KEY_SIZE=key_size,
                 VALUE_SIZE=value_size,
-                KEYS_WIDE=_widen(key_size),
+                KEYS_WIDE=min(_widen(key_size), width // value_parts),
                 VALUES_WIDE=_widen(value_size) // value_parts,
                 LANES=tiling.lanes,
                 STEP=tiling.step,
@@ -188,6 +188,10 @@ def _attend(
                 other_query = tl.load(
                     query_at + KEY_SIZE + other_v, is_live[:, None] & (other_v < VALUE_SIZE), 0.0
                 )
+        elif KEY_SIZE > KEYS_WIDE:
+            other_query = tl.load(
+                query_at + KEYS_WIDE + k, is_live[:, None] & (k + KEYS_WIDE < KEY_SIZE), 0.0
+            )
         block_table = blocks + tl.load(tile + TILE_SLOT).to(tl.int64) * blocks_width
         seen_from, seen_to = tl.maximum(first_position + 1 - window, 0), first_position + num_rows
         context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, block_table, v, other_v)
@@ -262,12 +266,16 @@ def _fold(
                 is_other = is_read[:, None] & (other_v < VALUE_SIZE)
                 other = tl.load(values + place * VALUE_STRIDE + other_v, is_other, 0.0)
                 scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
+        elif k.shape[1] < KEY_SIZE:  # in halves as well, whose addresses take fewer registers
+            other_k = k + k.shape[1]
+            other = tl.load(keys + place * KEY_STRIDE + other_k, is_read[:, None] & (other_k < KEY_SIZE), 0.0)
+            scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
         if IS_CAPPED:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        distance = position[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < reach), scores, -float("inf"))
+        distance = (position[:, None] - seen[None, :]).to(tl.uint32)  # so a later position is out of reach
+        scores = tl.where(distance < reach.to(tl.uint32), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * fading + tl.sum(weights, 1)

@@ -53,15 +53,16 @@ class Layout(NamedTuple):
 def lay_out(runs: Tensor, table: SlotTable, num_rows: int, only_outputs: bool = False) -> Layout:
     """Of the batch's rows, or of its output rows alone. `num_rows` includes the padding."""
     num_groups, _, blocks_width = table.blocks.shape
+    aligned = triton.cdiv(num_rows, 4) * 4  # Triton compiles anew for a pointer that is not a multiple of 16
     layout = Layout(
         Runs(*(runs.new_empty(len(runs)) for _ in Runs._fields)),
         runs.new_empty(1),
         *(runs.new_empty(num_rows) for _ in range(4)),
-        *(runs.new_empty(num_groups, triton.cdiv(num_rows, 4) * 4) for _ in range(2)),  # keeps them aligned
+        *(runs.new_empty(num_groups, aligned)[:, :num_rows] for _ in range(2)),
     )
     _lay_out[(triton.cdiv(num_rows, span(runs)),)](
         *(runs, table.states, table.tokens, table.drafts, table.blocks, *layout.runs, *layout[1:]),
-        *(num_rows, layout.places.stride(0), table.tokens.shape[1], blocks_width, len(table.states)),
+        *(num_rows, aligned, table.tokens.shape[1], blocks_width, len(table.states)),
         COUNTED=NUM_OUTPUTS.value if only_outputs else COUNT.value,
         GROUPS=num_groups,
         RUNS=len(runs),

@@ -26,7 +26,7 @@ def choose_tilings(
         short = both = Tiling(16, 32, 4, 5)
         long = Tiling(128, 32, 8, 3) if has_wgmma else Tiling(32, 32, 8, 3)
     elif head_bytes == 1024 and has_wgmma:
-        short = both = Tiling(16, 64 if is_latent else 32, 8, 5)
+        short, both = Tiling(16, 64 if is_latent else 32, 8, 5), Tiling(16, 32, 8, 5)
         long = Tiling(128, 32, 8, 3, halves_values=True)
     else:
         short = long = both = Tiling(16, 16, 8, 5)
