@@ -14,7 +14,7 @@ from headrace.models.decoder import Decoder
 from headrace.ops.batch import Batch
 from headrace.ops.table import MAX_DRAFTS
 
-# Costs are in rows. Reading the weights takes as long as computing this many.
+# Costs are in rows. Reading one token's weights takes as long as computing this many.
 _WEIGHT_ROWS = {"cpu": 4, "cuda": 128}
 _FULL = 6  # times those rows, from where a step has no time to spare
 _LEAST_GAIN = 1.05
@@ -78,13 +78,13 @@ class _Stream:
 class Speculator:
     def __init__(self, scheduler: Scheduler, runner: Runner, config: EngineConfig) -> None:
         self._scheduler, self._slots, draft_model = scheduler, scheduler.slots, runner.draft_model
-        self._weight_rows = _WEIGHT_ROWS[config.device]
+        self._weight_rows, self._sparsity = _WEIGHT_ROWS[config.device], runner.model.sparsity
         self._most_rows = _FULL * self._weight_rows
         self._drafter: ModelDrafter | HeadDrafter | None = None
         self._draft_share = 0.0  # a draft pass's cost, over the model's
         if draft_model:
             self._drafter = ModelDrafter(self._slots, draft_model.max_model_len)
-            self._draft_share = draft_model.weight_bytes / runner.model.weight_bytes
+            self._draft_share = draft_model.active_bytes / runner.model.active_bytes
         elif config.mtp:
             network = runner.model.network
             assert isinstance(network, Decoder)
@@ -108,7 +108,9 @@ class Speculator:
         willing = [at for at, each in slots.speculative.items() if starts[at] >= each.num_prompt_tokens]
         willing = [slot for slot in willing if counts[slot] == slots.gap[slot] == 1]
         # The other rows wait for a draft too, so it is charged for each of them.
-        step_cost = self._weight_rows + num_rows
+        step_cost = self._cost(num_rows)
+        draft_cost = self._cost(2 * num_rows) - step_cost
+        pass_cost = self._draft_share * (self._weight_rows + num_rows)
         for slot in willing if spare >= len(willing) else ():
             stream, num_unread = (
                 self._streams.setdefault(slots.ids[slot], _Stream()),
@@ -116,11 +118,9 @@ class Speculator:
             )
             guess = stream.look_up(slots.sync(slot).token_ids)[num_unread:]
             most = min(spare // len(willing), slots.num_to_compute[slot] - starts[slot] - 1, MAX_DRAFTS)
-            gain, count = stream.lookup.best(step_cost, num_rows, min(most, len(guess)), num_unread)
+            gain, count = stream.lookup.best(step_cost, draft_cost, min(most, len(guess)), num_unread)
             if self._drafter:
-                model_gain, model_count = stream.model.best(
-                    step_cost, num_rows + self._draft_share * step_cost, most
-                )
+                model_gain, model_count = stream.model.best(step_cost, draft_cost + pass_cost, most)
                 if model_gain > gain and self._drafter.takes(slot, model_count):
                     wanted[slot], count = self._scheduler.make_room(slot, model_count), 0
             if count := count and self._scheduler.make_room(slot, count):
@@ -138,6 +138,9 @@ class Speculator:
                 self.num_accepted += (num_right := int(num_new_tokens[slot]) - 1)
                 if slot in drafts.modelled:
                     self._streams[self._slots.ids[slot]].model.record(num_right, drafts.modelled[slot])
+
+    def _cost(self, num_rows: int) -> float:
+        return self._weight_rows * self._sparsity.weights_read(num_rows) + num_rows
 
     def forget(self, sequence_id: str) -> None:
         self._streams.pop(sequence_id, None)

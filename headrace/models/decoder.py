@@ -7,6 +7,7 @@ from functools import partial
 from headrace.models.layers.base import AttentionSublayer, Layer, Pass
 from headrace.models.layers.prediction_head import PredictionHead
 from headrace.models.source import Source
+from headrace.models.sparsity import DENSE, Sparsity
 from headrace.ops.interface import Backend, Cache, Ops, Passes, Rows
 from headrace.ops.parts import Stateful, Weights
 from headrace.ops.table import Retention, SlotTable
@@ -21,6 +22,7 @@ class Decoder:
     head: Weights
     num_layer_products: int  # a token's multiplications in the layers' matrices
     num_head_products: int
+    sparsity: Sparsity = DENSE
     embedding_scale: float = 1.0
     front: Layer = ()  # before the first layer
     num_deep_features: int = 0  # so many of the first layers are followed by an image's further features
@@ -125,8 +127,15 @@ def assemble(source: Source, layers: list[Layer], prediction_head: PredictionHea
         head=head,
         num_layer_products=num_products,
         num_head_products=config.vocab_size * config.hidden_size,
+        sparsity=_sparsity(source),
         prediction_head=prediction_head,
     )
+
+
+def _sparsity(source: Source) -> Sparsity:
+    if not source.routed:
+        return DENSE
+    return Sparsity(sum(count for count, _ in source.routed) / sum(source.products), source.routed[0][1])
 
 
 def _vocabulary_matrices(source: Source) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """From a model's folder to its weights on a back end."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from headrace.models.files import weight_files
 from headrace.models.rotary import short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.models.source import Source
+from headrace.models.sparsity import DENSE, Sparsity
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.select import require_triton, select_backend, torch_dtype
 from headrace.protocol.errors import StartupError
@@ -41,6 +43,12 @@ class Model:
     even_position: float
     weight_bytes: int
     short_context: int = 0
+    sparsity: Sparsity = DENSE
+
+    @property
+    def active_bytes(self) -> float:
+        """Of the weights that one token reads."""
+        return self.weight_bytes / self.sparsity.weights_read(math.inf)
 
 
 def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = None) -> Model:
@@ -60,6 +68,7 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
         even_position=network.even_position if isinstance(network, Decoder) else UNSTATED_CONTEXT,
         weight_bytes=sum(file.stat().st_size for file in weight_files(folder)),
         short_context=short_context(description, max_model_len) if isinstance(network, Decoder) else 0,
+        sparsity=network.sparsity if isinstance(network, Decoder) else DENSE,
     )
 
 

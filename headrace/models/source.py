@@ -50,6 +50,7 @@ class Source:
     epsilon_factor: float = 1.0
     # All the sources of one model share these.
     products: list[int] = field(default_factory=list)  # a token's multiplications in each matrix so far
+    routed: list[tuple[int, float]] = field(default_factory=list)  # those in experts, and the share chosen
     _rotaries: dict[str, Weights] = field(default_factory=dict)
 
     def under(self, name: str) -> "Source":

@@ -4,6 +4,7 @@ import pytest
 
 from headrace.ops.cpu import native
 from tests.engine.driving import generated, make_engine, make_sequence, random_ids, run
+from tests.models.shapes import SHAPES
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
@@ -55,3 +56,15 @@ def test_a_full_batch_gets_no_drafts(tiny_model):
     engine = make_engine(tiny_model)
     decode(engine, True, 32, max_tokens=20, **LOOPING)
     assert engine.speculator.num_drafted < 32
+
+
+def test_a_guess_costs_more_where_it_reads_further_experts(tmp_path):
+    few_of_many = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    engine = make_engine(save_tiny_model(tmp_path, **SHAPES["qwen3-moe"] | few_of_many))
+    model, cost = engine.runner.model, engine.speculator._cost
+    assert model.active_bytes == pytest.approx(4 * (2 * 2 * 3 * 256 * 64 + 2 * 18432 + 2 * 19200), rel=0.02)
+    assert (
+        cost(1) == pytest.approx(5)
+        and cost(2) - cost(1) > 3
+        and cost(201) - cost(200) == pytest.approx(1, abs=0.01)
+    )

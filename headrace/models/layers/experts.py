@@ -56,6 +56,7 @@ def load_experts(
     width = getattr(source.config, field)
     own, reader = source.shard.divide(width, field), read or usual_experts(source, router.num_experts)
     source.products.append(router.top_k * 3 * len(own) * source.config.hidden_size)
+    source.routed.append((source.products[-1], router.top_k / router.num_experts))
     return source.backend.load_experts(router.num_experts, lambda number: reader(number, width, own))
 
 
