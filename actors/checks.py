@@ -19,7 +19,7 @@ def check_configs(settings: Settings, folders: dict[str, Path]) -> None:
         return
     from headrace.engine.config import EngineConfig
     from headrace.models.config import check_fields, read_whole_config
-    from headrace.models.loading import check_model
+    from headrace.models.loading import check_draft_model, check_model
 
     config = EngineConfig(**settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True))
     for name, folder in folders.items():
@@ -33,7 +33,8 @@ def check_configs(settings: Settings, folders: dict[str, Path]) -> None:
                 check_model(folder, config, settings.tensor_parallel)
                 check_fields(folders[name], settings.hf_overrides, settings.trust_remote_code)
             elif name == "draft_model":
-                check_model(folder, replace(config, max_model_len=None, mtp=False))
+                check_draft_model(folder, config)
+                check_model(folder, replace(config, max_model_len=None))
             else:
                 read_whole_config(folder)
         except StartupError as error:

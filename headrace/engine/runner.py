@@ -16,7 +16,7 @@ from headrace.engine.drafter import DRAFT_ROWS
 from headrace.engine.sampler import SlotContent
 from headrace.engine.sizing import CacheShape
 from headrace.models.files import fetch_model, fetch_tokenizer, fingerprint, fingerprint_aliases
-from headrace.models.loading import Model, load_model
+from headrace.models.loading import Model, check_draft_model, load_model
 from headrace.ops.batch import Batch, Masks
 from headrace.ops.cuda import sizing
 from headrace.ops.table import RECURRENT, Retention, SlotTable
@@ -151,11 +151,6 @@ def _memory_share(config: EngineConfig) -> float:
 
 def _cache_shape(config: EngineConfig, model: Model, draft_model: Model | None) -> CacheShape:
     of_draft_model = draft_model.network.block_bytes if draft_model else {}
-    if RECURRENT in of_draft_model:
-        raise StartupError(
-            "--draft-model has recurrent layers, whose state cannot go back to before a rejected draft. "
-            "Choose one with attention only, or --mtp."
-        )
     block_bytes = dict(sorted((Counter(model.network.block_bytes) + Counter(of_draft_model)).items()))
     slot_bytes = model.network.slot_bytes
     return CacheShape(config, model.max_model_len, block_bytes, slot_bytes, frozenset(of_draft_model))
@@ -164,7 +159,6 @@ def _cache_shape(config: EngineConfig, model: Model, draft_model: Model | None) 
 def _load_draft_model(config: EngineConfig) -> Model | None:
     if not config.draft_model:
         return None
-    if config.mtp:
-        raise StartupError("Pass either --draft-model or --mtp.")
     folder = fetch_model(config.draft_model, code=config.trust_remote_code)
+    check_draft_model(folder, config)
     return load_model(folder, replace(config, max_model_len=None, max_num_batched_tokens=DRAFT_ROWS))

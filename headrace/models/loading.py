@@ -27,6 +27,7 @@ from headrace.models.source import Source
 from headrace.models.sparsity import DENSE, Sparsity
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.select import require_triton, select_backend, torch_dtype
+from headrace.ops.table import RECURRENT
 from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -84,6 +85,18 @@ def check_model(folder: Path, config: "EngineConfig", num_ranks: int = 1) -> Non
         from headrace.models.adapter import check_adaptable
 
         check_adaptable(_config_for_adapter(folder, config), max_model_len)
+
+
+def check_draft_model(folder: Path, config: "EngineConfig") -> None:
+    """What a draft model needs beyond `check_model`."""
+    if config.mtp:
+        raise StartupError("Pass either --draft-model or --mtp.")
+    description = read_config(folder, config.trust_remote_code)
+    if is_fused(description) and RECURRENT in build_blank(description).block_bytes:
+        raise StartupError(
+            "--draft-model has recurrent layers, whose state cannot go back to before a rejected draft. "
+            "Choose one with attention only, or --mtp."
+        )
 
 
 def _runs_fused(model: Config, config: "EngineConfig") -> bool:

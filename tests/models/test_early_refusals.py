@@ -19,6 +19,7 @@ from tests.models.mock_hub import MODEL, REPO
 from tests.tiny_models import TINY_LLAMA
 
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
 QUANTIZED = {
     "Qwen--Qwen3-30B-A3B-FP8": "fp8",
     "deepseek-ai--DeepSeek-V3": "fp8",
@@ -61,6 +62,7 @@ def assert_refused_early(hub, start, message, **settings):
         (model(model_type="phi", **DYNAMIC), {}, "its dynamic rotary scaling"),
         (model(**DYNAMIC), {}, f"--model {REPO}: Rotary scaling 'dynamic' is not supported"),
         (model(), {"tensor_parallel": 3}, "--tensor-parallel 3 does not divide"),
+        (model(), {"mtp": True}, "--mtp needs a prediction head"),
         (model(), {"max_model_len": 513}, "above the model's context of 512"),
         (model(), {"hf_overrides": DYNAMIC}, "with --hf-overrides: Rotary scaling 'dynamic'"),
     ],
@@ -76,11 +78,19 @@ def test_the_command_refuses_for_the_nodes_of_a_cluster(hub):
     assert_refused_early(hub, STARTS["command"], "Rotary scaling 'dynamic'", address="auto")
 
 
-@pytest.mark.parametrize("who", STARTS)
-def test_a_draft_model_is_refused_before_the_served_models_weights(hub, who):
-    hub.commit(model(), "good")
-    hub.commit(model(**DYNAMIC))
-    assert_refused_early(hub, STARTS[who], f"--draft-model {REPO}: Rotary", revision="good", draft_model=REPO)
+@pytest.mark.parametrize(
+    ("draft", "settings", "message"),
+    [
+        (DYNAMIC, {}, f"--draft-model {REPO}: Rotary"),
+        (HYBRID, {}, "--draft-model has recurrent layers"),
+        ({}, {"mtp": True}, "Pass either --draft-model or --mtp"),
+    ],
+)
+def test_a_draft_model_is_refused_before_the_served_models_weights(hub, draft, settings, message):
+    hub.commit(model(**HYBRID), "good")
+    hub.commit(model(**draft))
+    for start in STARTS.values():
+        assert_refused_early(hub, start, message, revision="good", draft_model=REPO, **settings)
 
 
 @pytest.mark.parametrize("who", STARTS)
