@@ -72,7 +72,8 @@ def alone(model, kernels):
 def test_among_31_others(model, kernels, alone, place):
     sequences = others()
     sequences.insert(place, make_request())
-    trace = run(make_engine(model, **kernels, threads=1 + place % 2), *sequences)
+    engine = make_engine(model, **kernels, threads=1 + place % 2, kv_cache_tokens=16384)
+    trace = run(engine, *sequences)
     assert trace.widest_step == 32
     assert (sequences[place].num_cached_tokens > 128) == (place > 0)
     assert_same(trace, alone)
