@@ -143,7 +143,11 @@ class DeltaHead {
 
     // The matrix's columns do not meet, so a strip of them stays in the L1 cache for all the tokens.
     for (long column = 0; column < layout_.values; column += kStripValues) {
-      for (long i = 0; i < count; i++) update(state + column * net_.key_size, column, mixed_ + i * layout_.input, factors[i]);
+      float* strip = state + column * net_.key_size;
+      for (long i = 0; i < count; i++) {
+        const float* ahead = i + 1 < count ? strip : strip + net_.key_size * kStripValues;
+        update(strip, ahead, column, mixed_ + i * layout_.input, factors[i]);
+      }
     }
   }
 
@@ -175,8 +179,8 @@ class DeltaHead {
   }
 
   // One walk over the old strip serves the key and the query, since the query's product with the new one
-  // is decay * (query . old) + (query . key) * correction.
-  [[gnu::noinline]] void update(float* strip, long column, float* mixed, Factors factors) const {
+  // is decay * (query . old) + (query . key) * correction. It prefetches the strip at `ahead`.
+  [[gnu::noinline]] void update(float* strip, const float* ahead, long column, float* mixed, Factors factors) const {
     const long size = net_.key_size;
     const float *query = mixed, *key = mixed + layout_.keys;
     float* value = mixed + 2 * layout_.keys + column;
@@ -195,7 +199,7 @@ class DeltaHead {
     });
     for (long i = 0; i < size; i++, strip += kStripValues) {
       const Floats k = splat(key[i]);
-      for (int line = 0; line < kStripValues; line += HeadLayout::kLine) fetch_line(strip + size * kStripValues + line);
+      for (int line = 0; line < kStripValues; line += HeadLayout::kLine) fetch_line(ahead + i * kStripValues + line);
       unrolled<kStripVectors>([&](int v) {
         store(strip + v * kLanes, multiply_add(k, corrections[v], load<Floats>(strip + v * kLanes) * decay));
       });
