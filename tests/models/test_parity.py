@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from headrace.engine.runner import Runner
+from headrace.models.files import fetch_model
 from headrace.ops import probe
 from headrace.protocol.blocks import BLOCK_SIZE
 from tests.engine.driving import (
@@ -138,3 +139,24 @@ def test_cpu_agrees_with_transformers_on_smollm(smollm, smollm_logprobs, kernels
         kernels.get("dtype", "int8")
     ]
     assert errors.max() < largest and errors.mean() < mean
+
+
+@pytest.mark.slow
+def test_cpu_agrees_with_transformers_on_a_published_mixture_of_experts():
+    folder = fetch_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+    messages = [{"role": "user", "content": "What is a headrace?"}]
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    engine = make_engine(folder, backend="cpu", threads=2, max_model_len=256, kv_cache_tokens=256)
+    run(engine, sequence := make_sequence("a", list(prompt), max_tokens=32, temperature=0))
+    ids = sequence.token_ids[:-1]
+    chunk = probe.Chunk(ids, 0, range(16), num_outputs=len(ids))
+    actual = probe.run(engine.runner.logits, engine.runner.table, [chunk]).log_softmax(1)
+
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
+    assert generated(sequence) == expected[len(prompt) - 1 :].argmax(1).tolist()
+    errors = (actual - expected).gather(1, expected.topk(5).indices).abs()
+    assert errors.mean() < 0.02  # a near-tie between two experts can make a single one larger
