@@ -73,7 +73,9 @@ class Admission:
         self.prompts = Prompts(self.text, settings.max_prompt_ratio)
         self.compiler = Compiler(self.text)
         self._settings = settings
-        self._defaults = _model_defaults(folder) | ({"speculative": True} if settings.mtp else {})
+        self._defaults: dict[str, Any] = _model_defaults(folder)
+        if settings.mtp:
+            self._defaults["speculative"] = True
         self._defaults |= _stated(settings.override_generation_config)
 
     async def admit(self, request: Request, size: int, model: ModelInfo) -> list[StreamSpec]:

@@ -151,5 +151,5 @@ class BlockPool:
         )
 
     def _move(self, block: int | None, source: Queue, to: Queue) -> None:
-        if block in source:
+        if block is not None and block in source:
             to[block] = source.pop(block)

@@ -41,7 +41,7 @@ class Sublayer:
     @property
     def kind(self) -> Hashable:
         """Sublayers of a kind run the same kernels."""
-        return type(self)
+        return type(self).__name__
 
 
 class AttentionSublayer(Sublayer):
