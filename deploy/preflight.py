@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def check_ranks(settings: Settings) -> None:
-    if settings.tensor_parallel > 1 and (settings.quantize or settings.backend in ("cpu", "transformers")):
-        raise StartupError("--tensor-parallel needs the cuda or the reference back end, without --quantize.")
+    if settings.tensor_parallel > 1 and settings.backend in ("cpu", "transformers"):
+        raise StartupError("--tensor-parallel needs the cuda or the reference back end.")
 
 
 def check_redis(settings: Settings, may_be_away: bool = False) -> None:

@@ -135,7 +135,7 @@ class Settings(BaseSettings):
     """cpu is the C++ kernels, cuda the Triton ones, reference plain torch, transformers the adapter."""
     dtype: Dtype = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "fp8", "int4"] | None = None
     """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
     repeatable: bool = False
     """On a GPU, matrix products that the batch cannot change. The cpu back end always has them."""

@@ -42,7 +42,7 @@ class BlankBackend(ReferenceBackend):
 
     def load_experts(self, count: int, read: Callable[[int], Expert]) -> Experts:
         """The first stands for all."""
-        return Experts(*(each if each is None else self._empty(count, *each.shape) for each in read(0)))  # type: ignore[arg-type]
+        return Experts(*(each if each is None else self._allocate(each, count) for each in read(0)))  # type: ignore[arg-type]
 
 
 def build_blank(

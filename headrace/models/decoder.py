@@ -116,9 +116,14 @@ def assemble(source: Source, layers: list[Layer], prediction_head: PredictionHea
     config = source.config
     num_products = sum(source.products) - (prediction_head.num_products if prediction_head else 0)
     embedding_name, head_name = _vocabulary_matrices(source)
-    head = embedding = source.matrix(source.projection(embedding_name, config.vocab_size, config.hidden_size))
-    if head_name != embedding_name:
-        head = source.matrix(source.projection(head_name, config.vocab_size, config.hidden_size))
+
+    def load(name: str) -> Weights:
+        return source.matrix(
+            source.projection(name, config.vocab_size, config.hidden_size), is_vocabulary=True
+        )
+
+    embedding = load(embedding_name)
+    head = embedding if head_name == embedding_name else load(head_name)
     return Decoder(
         backend=source.backend,
         embedding=embedding,

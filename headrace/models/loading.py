@@ -118,7 +118,6 @@ def _load_fused(
         else config.backend,
         device=config.device,
         dtype=config.dtype,
-        quantize=config.quantize,
         variant=config.cpu_variant,
         num_threads=config.threads,
         max_rows=config.max_num_batched_tokens,
@@ -127,7 +126,9 @@ def _load_fused(
     shard = Shard(ranks.rank, ranks.size) if ranks else WHOLE
     checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
     try:
-        decoder = load_decoder(Source(model, checkpoint, backend, max_model_len, shard, config.mtp))
+        decoder = load_decoder(
+            Source(model, checkpoint, backend, max_model_len, shard, config.mtp, config.quantize)
+        )
     except torch.OutOfMemoryError:
         raise StartupError("The weights do not fit the GPU. Raise --tensor-parallel.") from None
     if backend.is_triton:

@@ -1,6 +1,7 @@
 """Where a family's layers get their weights: a rank's share of a checkpoint, loaded on a back end."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 
 from headrace.models.checkpoint import Checkpoint, Index
+from headrace.models.formats.rounding import quantize
 from headrace.models.rotary import rotary_table, short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.ops.interface import Backend
-from headrace.ops.parts import Activation, Weights
+from headrace.ops.parts import Activation, Stacked, Weights
+from headrace.ops.quantized import Weight, stack
 from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ def read_activation(config: "Config") -> Activation | None:
 
 
 class Projection(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Projection":
@@ -45,6 +48,7 @@ class Source:
     max_model_len: int
     shard: Shard = WHOLE
     wants_prediction_head: bool = False
+    quantize: str | None = None  # the setting
     prefix: str = ""
     norm_offset: float = 0.0  # 1 where a norm multiplies by one plus its weight
     epsilon_factor: float = 1.0
@@ -74,6 +78,30 @@ class Source:
     def read(self, name: str, *shape: int, part: Index = ()) -> Tensor:
         return self.checkpoint.read(self.stored_name(name), *shape, part=part)
 
+    def weight(
+        self, name: str, outputs: int, inputs: int, rows: slice = _ALL, columns: slice = _ALL
+    ) -> Weight:
+        """A part of the matrix of the module `name`, or of this one, in the checkpoint's format."""
+        return self.read(f"{name}.weight".lstrip("."), outputs, inputs, part=(rows, columns))
+
+    def expert_weight(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        number: int,
+        rows: slice,
+        columns: slice,
+        is_transposed: bool = False,
+    ) -> Weight:
+        """A part of one matrix in a stack of `shape`, [experts, outputs, inputs].
+
+        `is_transposed`: without quantization, it is stored as [experts, inputs, outputs].
+        """
+        count, outputs, inputs = shape
+        if is_transposed:
+            return self.read(name, count, inputs, outputs, part=(number, columns, rows)).T.contiguous()
+        return self.read(name, *shape, part=(number, rows, columns))
+
     def norm(self, name: str, size: int | None = None, epsilon: float | None = None) -> Weights:
         weight = self.read(f"{name}.weight", size or self.config.hidden_size)
         return self.norm_of(weight.float() + self.norm_offset, epsilon)
@@ -84,26 +112,25 @@ class Source:
     def projection(
         self, name: str, outputs: int, inputs: int, rows: slice = _ALL, bias: bool = False
     ) -> Projection:
-        weight = self.read(f"{name}.weight", outputs, inputs, part=(rows,))
+        weight = self.weight(name, outputs, inputs, rows)
         return Projection(weight, self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None)
 
-    def matrix(self, *projections: Projection, gated: bool = False) -> Weights:
+    def matrix(self, *projections: Projection, gated: bool = False, is_vocabulary: bool = False) -> Weights:
         """Projections of one input, stacked."""
-        weights = [each.weight for each in projections]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self.products.append(weight.numel())
-        if all(each.bias is None for each in projections):
-            return self.backend.load_matrix(weight, None, gated)
-        biases = [
-            each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias
-            for each in projections
-        ]
-        return self.backend.load_matrix(weight, torch.cat(biases), gated)
+        weights = stack([quantize(each.weight, self.quantize, is_vocabulary) for each in projections])
+        self.products.append(sum(math.prod(each.shape) for each in weights))
+        biases: Sequence[Tensor | None] = [None] * len(weights)
+        if stated := [each.bias for each in projections if each.bias is not None]:
+            own = [stated[0].new_zeros(len(weight)) if bias is None else bias for weight, bias in projections]
+            biases = torch.cat(own).split([len(each) for each in weights])
+        if len(weights) == 1:
+            return self.backend.load_matrix(weights[0], biases[0], gated)
+        return Stacked(tuple(map(self.backend.load_matrix, weights, biases)))
 
     def summed_matrix(self, name: str, inputs: int, columns: slice, bias: bool = False) -> Weights:
         """Back to the hidden size. The ranks' results are summed, so only the first adds the bias."""
         hidden = self.config.hidden_size
-        weight = self.read(f"{name}.weight", hidden, inputs, part=(_ALL, columns))
+        weight = self.weight(name, hidden, inputs, columns=columns)
         adds_bias = bias and self.shard.rank == 0
         return self.matrix(Projection(weight, self.read(f"{name}.bias", hidden) if adds_bias else None))
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.ops.batch import Batch, Ints, Masks
 from headrace.ops.parts import Activation, DeltaNet, Expert, Heads, Router, Stateful, Weights
+from headrace.ops.quantized import Weight
 from headrace.ops.table import SlotTable
 
 Cache = Any
@@ -28,7 +29,7 @@ class Ops(Protocol):
         """Part 0 of the batch's embeddings replaces its rows. A later part, if it has one, is added."""
 
     def linear(self, x: Rows, norm: Weights | None, matrix: Weights) -> Rows:
-        """matrix(norm(x))"""
+        """matrix(norm(x)). Here and in `gated_linear`, the matrix may be `Stacked`."""
 
     def gated_linear(self, x: Rows, norm: Weights | None, matrix: Weights, activation: Activation) -> Rows:
         """activation(gate(norm(x)), up(norm(x)))"""
@@ -175,10 +176,8 @@ class Backend(Platform, Protocol):
         three instead, and `axes` says which of them each frequency takes; without it, the first.
         """
 
-    def load_matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False
-    ) -> Weights:
-        """`weight` is [outputs, inputs]. A gated matrix has the gate's rows, then as many up rows."""
+    def load_matrix(self, weight: Weight, bias: torch.Tensor | None = None, gated: bool = False) -> Weights:
+        """A quantized one stays packed. A gated one has the gate's rows, then as many up rows."""
 
     def load_per_head(self, weights: torch.Tensor) -> Weights:
         """[heads, outputs, inputs]"""

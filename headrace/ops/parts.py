@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headrace.ops.quantized import Weight
 from headrace.ops.table import RECURRENT, Retention
 
 Weights = Any
@@ -105,10 +106,16 @@ class Router:
     scales: Weights | None = None  # a vector: each expert's factor on its final weight
 
 
+class Stacked(NamedTuple):
+    """Matrices of one input that differ in format. Gated, there are two: the gate, and the up rows."""
+
+    matrices: tuple[Weights, ...]
+
+
 class Expert(NamedTuple):
     """As read from a checkpoint. Matrices are [outputs, inputs]."""
 
-    gate_up: Tensor  # the gate's rows, then as many up rows
-    down: Tensor
+    gate_up: Weight  # the gate's rows, then as many up rows
+    down: Weight
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None

@@ -34,7 +34,6 @@ def select_backend(
     backend: str,
     device: str,
     dtype: str,
-    quantize: str | None,
     variant: str,
     num_threads: int,
     max_rows: int,
@@ -42,10 +41,6 @@ def select_backend(
 ) -> Backend:
     variants = native.runnable_variants()
     native_dtype = dtype in ("auto", *native.DTYPES)
-    if quantize:
-        if backend in ("reference", "cuda") or device != "cpu" or dtype not in ("auto", "int16"):
-            raise StartupError(f"--quantize {quantize} needs the cpu back end, with the dtype auto or int16.")
-        backend, dtype = "cpu", quantize
     if backend == "auto":
         backend = "cuda" if device != "cpu" else "cpu" if variants and native_dtype else "reference"
 

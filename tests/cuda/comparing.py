@@ -42,7 +42,7 @@ def run_kernels(program, table, batch, *inputs, repeatable=False):
 
 def compare(program, table, batch, *inputs, caches=(), repeatable=False):
     """`program(ops, *inputs, *caches)`. Both start from the same caches, and must leave them alike."""
-    own, ops = deepcopy(caches), ReferenceOps(batch, table, lambda x: x)
+    own, ops = deepcopy(caches), ReferenceOps(batch, table, lambda x: x, torch.float32)
     expected = _listed(program(ops, *(x.clone() for x in inputs), *own))
     actual = run_kernels(
         lambda *given: program(*given, *caches), table, batch, *inputs, repeatable=repeatable

@@ -48,7 +48,7 @@ def attend(table, runs, queries, heads, cache, repeatable=False):
 
 
 def reference(table, runs, queries, heads, cache):
-    return ReferenceOps(load(table, runs), table, None).attend(queries.float(), heads, cache)
+    return ReferenceOps(load(table, runs), table, None, torch.float32).attend(queries.float(), heads, cache)
 
 
 def spoil_unseen(cache, runs, window):

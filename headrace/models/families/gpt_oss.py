@@ -8,7 +8,7 @@ import torch
 from headrace.models.decoder import Decoder, assemble
 from headrace.models.layers.attention import load_attention
 from headrace.models.layers.base import Layer
-from headrace.models.layers.experts import Mixture, load_experts, load_router
+from headrace.models.layers.experts import Mixture, join_halves, load_experts, load_router
 from headrace.models.sharding import span
 from headrace.models.source import Source
 from headrace.ops.parts import Activation, Expert
@@ -39,15 +39,14 @@ def _load_layer(layer: Source, layer_type: str) -> Layer:
 
 
 def _read_expert(source: Source, number: int, width: int, own: range) -> Expert:
-    """Matrices are stored as [expert, inputs, outputs], and the gate's outputs alternate with the up ones."""
+    """The gate's outputs alternate with the up ones."""
     count, hidden = source.config.num_local_experts, source.config.hidden_size
-    gate_up = source.read(
-        "gate_up_proj", count, hidden, 2 * width, part=(number, slice(None), span(own, 2))
-    ).T
+    read, whole = partial(source.expert_weight, number=number, is_transposed=True), slice(None)
+    gate_up = read("gate_up_proj", (count, 2 * width, hidden), rows=span(own, 2), columns=whole)
     gate_up_bias = source.read("gate_up_proj_bias", count, 2 * width, part=(number, span(own, 2)))
     return Expert(
-        gate_up=torch.cat([gate_up[0::2], gate_up[1::2]]),
-        down=source.read("down_proj", count, width, hidden, part=(number, span(own))).T.contiguous(),
+        gate_up=join_halves(gate_up[0::2], gate_up[1::2]),
+        down=read("down_proj", (count, hidden, width), rows=whole, columns=span(own)),
         gate_up_bias=torch.cat([gate_up_bias[0::2], gate_up_bias[1::2]]),
         down_bias=source.read("down_proj_bias", count, hidden, part=(number,)) * (source.shard.rank == 0),
     )

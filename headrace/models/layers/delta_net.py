@@ -50,10 +50,9 @@ def load_delta_net(layer: Source, is_grouped: bool) -> Recurrence:
     ]
 
     def ungroup(name: str, *sizes: int) -> list[Projection]:
-        weight = source.projection(name, num_keys * sum(sizes), hidden, span(own_keys, sum(sizes))).weight
-        return [
-            Projection(each.flatten(0, 1)) for each in weight.view(len(own_keys), -1, hidden).split(sizes, 1)
-        ]
+        whole = source.projection(name, num_keys * sum(sizes), hidden, span(own_keys, sum(sizes)))
+        rows = torch.arange(len(whole.weight)).view(len(own_keys), -1)
+        return [whole.take(each.flatten()) for each in rows.split(sizes, 1)]
 
     if is_grouped:
         inputs = ungroup("in_proj_qkvz", key_size, key_size, group * value_size, group * value_size)

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from headrace.models.formats.rounding import quantize
 from headrace.models.layers.base import Pass, Sublayer
 from headrace.models.layers.mlp import Gated, load_gated
 from headrace.models.sharding import span
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
 from headrace.ops.parts import Activation, Expert, Router, Weights
+from headrace.ops.quantized import Weight, dense, layout, stack
 from headrace.protocol.errors import StartupError
 
 # From an expert's number, the whole width, and this rank's share of it.
@@ -45,7 +47,7 @@ def load_router(source: Source, num_experts: int, top_k: int, renormalize: bool 
     """With a softmax over the experts."""
     if not 0 < top_k <= num_experts:
         raise StartupError(f"The config gives each token {top_k} of {num_experts} experts.")
-    matrix = source.read("weight", num_experts, source.config.hidden_size)
+    matrix = dense(source.weight("", num_experts, source.config.hidden_size))
     return Router(source.backend.load_vector(matrix), num_experts, top_k, renormalize=renormalize)
 
 
@@ -57,7 +59,27 @@ def load_experts(
     own, reader = source.shard.divide(width, field), read or usual_experts(source, router.num_experts)
     source.products.append(router.top_k * 3 * len(own) * source.config.hidden_size)
     source.routed.append((source.products[-1], router.top_k / router.num_experts))
-    return source.backend.load_experts(router.num_experts, lambda number: reader(number, width, own))
+    layouts = set()
+
+    def read_alike(number: int) -> Expert:
+        expert = reader(number, width, own)
+        gate_up, down = (quantize(each, source.quantize) for each in (expert.gate_up, expert.down))
+        layouts.add((layout(gate_up), layout(down)))
+        if len(layouts) > 1:
+            raise StartupError(
+                f"The experts of {source.prefix.rstrip('.')} are not all quantized alike. "
+                "If they are in act-order, they cannot be divided by --tensor-parallel."
+            )
+        return expert._replace(gate_up=gate_up, down=down)
+
+    return source.backend.load_experts(router.num_experts, read_alike)
+
+
+def join_halves(gate: Weight, up: Weight) -> Weight:
+    joined, *others = stack([gate, up])
+    if others:
+        raise StartupError("An expert's gate and up matrices must be quantized alike.")
+    return joined
 
 
 def usual_experts(source: Source, count: int) -> ReadExpert:
@@ -71,11 +93,9 @@ def split_experts(
     hidden = source.config.hidden_size
 
     def read(number: int, width: int, own: range) -> Expert:
-        halves = [
-            source.projection(f"{number}.{name}", width, hidden, span(own)).weight for name in (gate, up)
-        ]
+        halves = [source.weight(f"{number}.{name}", width, hidden, span(own)) for name in (gate, up)]
         return Expert(
-            torch.cat(halves), source.read(f"{number}.{down}.weight", hidden, width, part=(_ALL, span(own)))
+            join_halves(*halves), source.weight(f"{number}.{down}", hidden, width, columns=span(own))
         )
 
     return read
@@ -94,13 +114,11 @@ def stacked_experts(
         )
         is_transposed = shapes == ((count, hidden, 2 * width), (count, width, hidden))
 
-        def part(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> torch.Tensor:
-            if is_transposed:
-                return source.read(name, count, inputs, outputs, part=(number, columns, rows)).T.contiguous()
-            return source.read(name, count, outputs, inputs, part=(number, rows, columns))
+        def part(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
+            return source.expert_weight(name, (count, outputs, inputs), number, rows, columns, is_transposed)
 
         halves = [part(gate_up, 2 * width, hidden, span(own, 1, start), _ALL) for start in (0, width)]
-        return Expert(torch.cat(halves), part(down, hidden, width, _ALL, span(own)))
+        return Expert(join_halves(*halves), part(down, hidden, width, _ALL, span(own)))
 
     return read
 

@@ -14,6 +14,7 @@ from headrace.models.sharding import span
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
 from headrace.ops.parts import Heads, Weights
+from headrace.ops.quantized import dense
 
 _LATENT_EPSILON = 1e-6  # whatever the config says
 
@@ -69,7 +70,7 @@ def load_latent_attention(layer: Source) -> LatentAttention:
     first = source.projection("q_a_proj", query_latent, hidden, bias=bias) if query_latent else queries
 
     expanded = plain + value_size
-    up = source.projection("kv_b_proj", num_heads * expanded, latent, span(own, expanded)).weight
+    up = dense(source.weight("kv_b_proj", num_heads * expanded, latent, span(own, expanded)))
     to_keys, to_values = up.view(len(own), expanded, latent).split([plain, value_size], dim=1)
     source.products.append(up.numel())
     return LatentAttention(

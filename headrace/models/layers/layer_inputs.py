@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from headrace.models.formats.rounding import quantize
 from headrace.models.layers.base import Pass, Sublayer
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
@@ -50,7 +51,7 @@ def load_layer_inputs(model: Source) -> LayerInputs:
         table[image_token_id] = table[config.pad_token_id or 0]
     return LayerInputs(
         size,
-        model.backend.load_matrix(table),
+        model.backend.load_matrix(quantize(table, model.quantize, is_vocabulary=True)),
         model.matrix(model.projection("per_layer_model_projection", width, config.hidden_size)),
         model.norm("per_layer_projection_norm", size, config.rms_norm_eps * config.hidden_size),
     )

@@ -66,8 +66,10 @@ def load_prediction_head(
     hidden, num_earlier = source.config.hidden_size, len(source.products)
     attention: Any
     attention, mlp = load_layer()
-    halves = source.read(f"{names.join}.weight", hidden, 2 * hidden).chunk(2, dim=1)
-    from_embedding, from_hidden = (source.matrix(Projection(half.contiguous())) for half in halves)
+    halves = (
+        source.weight(names.join, hidden, 2 * hidden, columns=slice(at, at + hidden)) for at in (0, hidden)
+    )
+    from_embedding, from_hidden = (source.matrix(Projection(half)) for half in halves)
     return PredictionHead(
         saved=SavedRows(hidden),
         embedding_norm=source.norm(names.embedding_norm),

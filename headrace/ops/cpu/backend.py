@@ -14,6 +14,7 @@ from headrace.ops.cpu.recorder import Blocks, Recorder, describe_heads, describe
 from headrace.ops.interface import Forward, Ops
 from headrace.ops.memory import default_host_cache_bytes
 from headrace.ops.parts import DeltaNet, Expert, SavedRows, Stateful
+from headrace.ops.quantized import Weight, dense
 from headrace.ops.table import SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 
@@ -53,8 +54,8 @@ class CpuBackend:
             stored_axes.copy_(axes)
         return native.Rotary(self.load_vector(table).data_ptr(), stored_axes.data_ptr(), size)
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Packed:
-        return self._packer.matrix(weight, bias, gated)
+    def load_matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Packed:
+        return self._packer.matrix(dense(weight), bias, gated)
 
     def load_per_head(self, weights: Tensor) -> Packed:
         return self._packer.per_head(weights)

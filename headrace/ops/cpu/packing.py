@@ -12,6 +12,7 @@ from headrace.ops.cpu import native
 from headrace.ops.cpu.device import CpuDevice
 from headrace.ops.cpu.native import padded
 from headrace.ops.parts import Expert
+from headrace.ops.quantized import dense
 
 _PACK_ROWS = 1024  # widened to float32 at a time, so that loading needs little spare memory
 
@@ -53,6 +54,7 @@ class Packer:
     def experts(self, count: int, read: Callable[[int], Expert]) -> PackedExperts:
         for number in range(count):
             expert = read(number)
+            expert = expert._replace(gate_up=dense(expert.gate_up), down=dense(expert.down))
             if number == 0:
                 gate_up = self._allocate(count, expert.gate_up, expert.gate_up_bias, gated=True)
                 down = self._allocate(count, expert.down, expert.down_bias, gated=False)

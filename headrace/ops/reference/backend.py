@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.ops.interface import Forward, Ops
 from headrace.ops.paged import Cache, default_cache_bytes
 from headrace.ops.parts import DeltaNet, Expert, SavedRows, Stateful
+from headrace.ops.quantized import Quantized, Weight
 from headrace.ops.reference.delta_net import StateCache, state_bytes
 from headrace.ops.reference.ops import ReferenceOps, RowCache
 from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary
@@ -41,8 +42,9 @@ class ReferenceBackend:
         axes = torch.zeros(table.shape[1] // 2) if axes is None else axes
         return Rotary(table.to(self.device.torch), axes.to(self.device.torch, torch.int32))
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        return Matrix(self._copy(weight), None if bias is None else self._copy(bias))
+    def load_matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        _write(own := self._allocate(weight), weight)
+        return Matrix(own, None if bias is None else self._copy(bias))
 
     def load_per_head(self, weights: Tensor) -> Tensor:
         return self._copy(weights)
@@ -51,10 +53,10 @@ class ReferenceBackend:
         stacks: list[Any] = []
         for number in range(count):
             expert = read(number)
-            stacks = stacks or [None if each is None else self._empty(count, *each.shape) for each in expert]
-            for stack, tensor in zip(stacks, expert, strict=True):
-                if tensor is not None:
-                    stack[number] = tensor
+            stacks = stacks or [None if each is None else self._allocate(each, count) for each in expert]
+            for stack, weight in zip(stacks, expert, strict=True):
+                if weight is not None:
+                    _write(stack[number], weight)
         return Experts(*stacks)
 
     def block_bytes(self, part: Stateful) -> int:
@@ -77,10 +79,24 @@ class ReferenceBackend:
         return Cache(keys, values, group)
 
     def compile(self, forward: Callable[[Ops], Tensor], table: SlotTable, is_hot: bool = False) -> Forward:
-        return lambda batch: forward(ReferenceOps(batch, table, self.total)).float()
+        return lambda batch: forward(ReferenceOps(batch, table, self.total, self.torch_dtype)).float()
+
+    def _allocate(self, like: Weight, *count: int) -> Weight:
+        """For one such matrix, or for `count` of them."""
+        if isinstance(like, Quantized):
+            return like.map(lambda each: each.new_empty(*count, *each.shape, device=self.device.torch))
+        return self._empty(*count, *like.shape)
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device.torch, dtype=self.torch_dtype)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return self._empty(*tensor.shape).copy_(tensor)
+
+
+def _write(target: Any, weight: Weight) -> None:
+    if isinstance(weight, Tensor):
+        target.copy_(weight)
+        return
+    for name, tensor in weight.tensors().items():
+        getattr(target, name).copy_(tensor)

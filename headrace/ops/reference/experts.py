@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.parts import Activation, Router
-from headrace.ops.reference.weights import Experts, activate
+from headrace.ops.reference.weights import Experts, activate, multiply
 
 
 class Choices(NamedTuple):
@@ -36,11 +36,12 @@ def route(x: Tensor, router: Router) -> Choices:
 def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation) -> Tensor:
     results = x.new_zeros(*choices.experts.shape, x.shape[1])
     for number in choices.experts.unique().tolist():
-        gate_up, down, gate_up_bias, down_bias = (None if each is None else each[number] for each in experts)
-        assert gate_up is not None and down is not None
+        gate_up_bias, down_bias = (
+            None if each is None else each[number] for each in (experts.gate_up_bias, experts.down_bias)
+        )
         rows, ranks = (choices.experts == number).nonzero(as_tuple=True)
-        gate, up = functional.linear(x[rows], gate_up, gate_up_bias).chunk(2, dim=1)
-        results[rows, ranks] = functional.linear(activate(gate, up, activation), down, down_bias)
+        gate, up = multiply(x[rows], experts.gate_up[number], gate_up_bias).chunk(2, dim=1)
+        results[rows, ranks] = multiply(activate(gate, up, activation), experts.down[number], down_bias)
     return (results * choices.weights[..., None]).sum(1).to(x.dtype)
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from headrace.ops.batch import Batch
 from headrace.ops.paged import Cache, PagedAttention, soft_cap
-from headrace.ops.parts import Activation, DeltaNet, Heads, Router
+from headrace.ops.parts import Activation, DeltaNet, Heads, Router, Stacked
+from headrace.ops.quantized import dense
 from headrace.ops.reference import delta_net
 from headrace.ops.reference.experts import Choices, mix, route
-from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary, activate, normalize
+from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary, activate, multiply, normalize
 from headrace.ops.table import SlotTable
 
 
@@ -22,15 +22,18 @@ class RowCache(NamedTuple):
 
 
 class ReferenceOps:
-    def __init__(self, batch: Batch, table: SlotTable, total: Callable[[Tensor], Tensor]) -> None:
-        self._batch, self._table, self._total = batch, table, total
+    def __init__(
+        self, batch: Batch, table: SlotTable, total: Callable[[Tensor], Tensor], dtype: torch.dtype
+    ) -> None:
+        self._batch, self._table, self._total, self._dtype = batch, table, total, dtype
         self._paged = PagedAttention(batch, table)
         self._places = (self._paged.positions + self._paged.rotary_shifts)[:, None].repeat(1, 3)
         if batch.places is not None:
             self._places[batch.placed_rows] = torch.from_numpy(batch.places).to(self._places)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        return table.weight[self._paged.token_ids.clamp(max=len(table.weight) - 1)] * scale
+        rows = table.weight[self._paged.token_ids.clamp(max=len(table.weight) - 1)]
+        return dense(rows).to(self._dtype) * scale
 
     def insert_embeddings(self, residual: Tensor, part: int = 0) -> Tensor:
         rows, embeddings, size = self._batch.embedded_rows, self._batch.embeddings, residual.shape[1]
@@ -39,10 +42,14 @@ class ReferenceOps:
             residual[rows] = residual[rows] + given if part else given
         return residual
 
-    def linear(self, x: Tensor, norm: Norm | None, matrix: Matrix) -> Tensor:
-        return functional.linear(normalize(x, norm), *matrix)
+    def linear(self, x: Tensor, norm: Norm | None, matrix: Matrix | Stacked) -> Tensor:
+        if isinstance(matrix, Stacked):
+            return torch.cat([self.linear(x, norm, each) for each in matrix.matrices], dim=1)
+        return multiply(normalize(x, norm), *matrix)
 
-    def gated_linear(self, x: Tensor, norm: Norm | None, matrix: Matrix, activation: Activation) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, norm: Norm | None, matrix: Matrix | Stacked, activation: Activation
+    ) -> Tensor:
         gate, up = self.linear(x, norm, matrix).chunk(2, dim=1)
         return activate(gate, up, activation)
 

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.parts import Activation
+from headrace.ops.quantized import Weight, dense
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702  # of `Activation.CLAMPED_SILU`
 
 
 class Matrix(NamedTuple):
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
 
 
@@ -29,10 +30,15 @@ class Rotary(NamedTuple):
 class Experts(NamedTuple):
     """An `Expert`'s tensors, with a first axis for the experts."""
 
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Weight
+    down: Weight
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+
+
+def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """A quantized matrix is expanded for this product alone, and the rows are not rounded."""
+    return functional.linear(x, dense(weight).to(x.dtype), bias)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Weight formats. Each reads a checkpoint's tensors into a `Quantized`."""

@@ -1,0 +1,56 @@
+"""`--quantize`: rounds a checkpoint's weights to the nearest code as they are loaded."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headrace.ops.quantized import Code, Quantized, Weight, pack, stack
+
+INT4_GROUP = 64
+_WEIGHTS_AT_A_TIME = 1 << 19  # in float32 they stay in the cache, and need little spare memory
+_LEAST_SCALE = 1e-30
+_LEAST_GROUP_SCALE = 2.0**-14  # float16's, beside the row's largest
+
+
+def quantize(weight: Weight, method: str | None, is_vocabulary: bool = False) -> Weight:
+    """A checkpoint's own quantization stays. The embedding and the head lose too much in 4 bits, so get 8."""
+    if method is None or isinstance(weight, Quantized) or weight.is_meta:
+        return weight
+    round_rows = _METHODS["int8" if is_vocabulary and method == "int4" else method]
+    chunks = weight.split(max(_WEIGHTS_AT_A_TIME // weight.shape[1], 1) if weight.is_cpu else 4096)
+    (whole,) = stack([round_rows(chunk.float()) for chunk in chunks])
+    return whole
+
+
+def _to_int8(rows: Tensor) -> Quantized:
+    scales = _row_scales(rows, 127)
+    return Quantized(Code.INT8, (rows / scales[:, None]).round_().to(torch.int8).view(torch.uint8), scales)
+
+
+def _to_fp8(rows: Tensor) -> Quantized:
+    scales = _row_scales(rows, torch.finfo(torch.float8_e4m3fn).max)
+    codes = (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Quantized(Code.FP8, codes, scales, rounds_inputs=True)
+
+
+def _to_int4(rows: Tensor) -> Quantized:
+    """Each group's 16 codes span its least weight to its greatest, and one of them is exactly zero."""
+    row_scales, inputs = _row_scales(rows, 1), rows.shape[1]
+    groups = pad(rows / row_scales[:, None], (0, -inputs % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=_LEAST_GROUP_SCALE).half()
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).flatten(1)[:, :inputs].to(torch.uint8)
+    zeros = (zeros[..., 0] - 8).to(torch.int8)
+    return Quantized(
+        Code.INT4, pack(codes, Code.INT4), row_scales, scales[..., 0], zeros, INT4_GROUP, num_inputs=inputs
+    )
+
+
+def _row_scales(rows: Tensor, largest_code: float) -> Tensor:
+    return (rows.abs().amax(1) / largest_code).clamp(min=_LEAST_SCALE)
+
+
+_METHODS: dict[str, Callable[[Tensor], Quantized]] = {"int8": _to_int8, "fp8": _to_fp8, "int4": _to_int4}
