@@ -21,10 +21,16 @@ FLAGS = [
     "-Wno-psabi",
 ]
 AVX2 = ["-mavx2", "-mfma"]
-AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+AVX512_BW = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
+AVX512 = [*AVX512_BW, "-mavx512vnni"]
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
-    VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    VARIANTS |= {
+        "avx2": AVX2,
+        "avx512_bw": AVX512_BW,
+        "avx512": AVX512,
+        "avx512_bf16": [*AVX512, "-mavx512bf16"],
+    }
 
 
 class BuildApart(build_ext):

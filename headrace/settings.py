@@ -139,7 +139,7 @@ class Settings(BaseSettings):
     """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
     repeatable: bool = False
     """On a GPU, matrix products that the batch cannot change. The cpu back end always has them."""
-    cpu_variant: Literal["auto", "portable", "avx2", "avx512", "avx512_bf16"] = "auto"
+    cpu_variant: Literal["auto", "portable", "avx2", "avx512_bw", "avx512", "avx512_bf16"] = "auto"
     """The instruction set of the cpu back end. Default: the best that this CPU has."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads of each replica. Default: an equal share of the cores."""

@@ -6,7 +6,8 @@ from enum import IntEnum, auto
 from functools import cache
 from importlib.util import find_spec
 
-VARIANTS = ("portable", "avx2", "avx512", "avx512_bf16")  # slowest first, as headrace_cpu_level() counts
+# Slowest first, as headrace_cpu_level() counts.
+VARIANTS = ("portable", "avx2", "avx512_bw", "avx512", "avx512_bf16")
 DTYPES = ("bfloat16", "int16")
 FORMATS = (*DTYPES, "int8")
 PADDING = 64

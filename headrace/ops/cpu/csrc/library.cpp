@@ -56,14 +56,15 @@ void run_op(Pass& pass, const Op& op) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// The best variant that this CPU runs: 3 avx512_bf16, 2 avx512, 1 avx2, 0 portable.
+// The best variant that this CPU runs: 4 avx512_bf16, 3 avx512, 2 avx512_bw, 1 avx2, 0 portable.
 int headrace_cpu_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
   if (!avx512) return 1;
-  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+  if (!__builtin_cpu_supports("avx512vnni")) return 2;
+  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
 #else
   return 0;
 #endif

@@ -19,7 +19,7 @@ namespace headrace {
 #if defined(__AVX512BF16__)
 constexpr int kLanes = 16, kRegisters = 32;
 constexpr bool kFastBfloat16 = true, kFastInt16 = true;
-#elif defined(__AVX512VNNI__)
+#elif defined(__AVX512BW__)
 constexpr int kLanes = 16, kRegisters = 32;
 constexpr bool kFastBfloat16 = false, kFastInt16 = true;
 #elif defined(__AVX2__)
@@ -83,11 +83,17 @@ inline Floats high_bfloat16(Words pairs) { return (Floats)(pairs & 0xffff0000u);
 inline __m128i powers_table() { return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0); }
 #endif
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Ints dot_int16(Ints sum, Words a, Words b) {
+#if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else
+  // Given a plain addition, GCC reorders the sums of an unrolled loop and runs out of registers.
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
+  return sum;
+#endif
 }
 inline Words widen_int8(const void* from) { return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
 inline Words signed_powers(Words codes) {
