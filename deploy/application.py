@@ -44,6 +44,7 @@ _OF_THE_MODEL = {
     "quantize",
     "max_model_len",
     "kv_cache_tokens",
+    "kv_cache_dtype",
 }
 
 

@@ -66,9 +66,17 @@ def _context(value: Any) -> Any:
     return None if str(value).lower() in ("-1", "auto") else _count(value)
 
 
+def _kv_cache_dtype(value: Any) -> str:
+    name = str(value).lower()
+    if name not in ("auto", "fp8", "fp8_e4m3"):
+        raise ValueError(f"must be auto, fp8 or fp8_e4m3, not {name}")
+    return name.removesuffix("_e4m3")
+
+
 SUFFIXED = BeforeValidator(_count)
 SUFFIXED_OR_AUTO = BeforeValidator(_context)
 Dtype = Annotated[
     Literal["auto", "bfloat16", "int16", "float16", "float32"],
     BeforeValidator(lambda value: _DTYPES.get(str(value), value)),
 ]
+KvCacheDtype = Annotated[Literal["auto", "fp8"], BeforeValidator(_kv_cache_dtype)]

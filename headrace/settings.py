@@ -21,6 +21,7 @@ from headrace.setting_types import (
     JsonOptions,
     Key,
     Keys,
+    KvCacheDtype,
     Names,
     Origins,
 )
@@ -150,6 +151,8 @@ class Settings(BaseSettings):
     kv_cache_tokens: Annotated[int | None, Field(ge=BLOCK_SIZE), SUFFIXED] = None
     """Each replica's KV cache: the memory of so many tokens in every attention layer, so windows stretch it.
     Default: an eighth of the memory, at most 4 GiB; on a GPU, what is free."""
+    kv_cache_dtype: KvCacheDtype = "auto"
+    """fp8 (or fp8_e4m3) rounds keys and values to 8 bits, so the same memory holds about twice the tokens."""
     max_num_seqs: int | None = Field(None, ge=1)
     """Streams that one replica runs at once, if their recurrent states fit. Default: 64; 256 on a GPU."""
     max_num_batched_tokens: Annotated[int | None, Field(ge=1), SUFFIXED] = None

@@ -26,6 +26,7 @@ _OVERRIDES = ("rope_scaling", "rope_theta")  # each is that field of hf_override
 # They tune parts of vLLM that Headrace does not have, or turn on what is always on.
 _IGNORED_SWITCHES = (
     "async_scheduling",
+    "calculate_kv_scales",
     "disable_cascade_attn",
     "disable_custom_all_reduce",
     "disable_fastapi_docs",
@@ -94,7 +95,6 @@ _LIMITED_VALUES = {
     "download_dir": Limit("set HF_HUB_CACHE"),
     "generation_config": Limit("use --override-generation-config", ("auto",)),
     "hf_token": Limit("set HF_TOKEN"),
-    "kv_cache_dtype": Limit("the cache's format follows from --dtype", ("auto",)),
     "kv_cache_memory_bytes": Limit("use --kv-cache-tokens"),
     "kv_transfer_config": Limit("each replica keeps its own cache"),
     "load_format": Limit("Headrace reads safetensors", ("auto", "safetensors", "mistral")),

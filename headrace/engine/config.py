@@ -16,6 +16,7 @@ class EngineConfig:
     threads: int = field(default_factory=lambda: os.cpu_count() or 1)
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     target_step_ms: float = 140.0
@@ -27,6 +28,12 @@ class EngineConfig:
     gpu_memory_utilization: float = 1.0
     repeatable: bool = False
     trust_remote_code: bool = False
+
+    @property
+    def rounding(self) -> str | None:
+        """The settings that change the model's answers, for its fingerprint."""
+        cache = None if self.kv_cache_dtype == "auto" else f"kv-{self.kv_cache_dtype}"
+        return " ".join(filter(None, (self.quantize, cache))) or None
 
     @property
     def num_slots(self) -> int:

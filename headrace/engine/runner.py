@@ -73,10 +73,10 @@ class Runner:
                 sizing.warm_up(forward, self.table)
         tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
         self.info = ModelInfo(
-            fingerprint=fingerprint(folder, config.quantize, tokenizer),
+            fingerprint=fingerprint(folder, config.rounding, tokenizer),
             vocab_size=model.vocab_size,
             max_model_len=max_model_len,
-            aliases=fingerprint_aliases(folder, config.quantize, tokenizer),
+            aliases=fingerprint_aliases(folder, config.rounding, tokenizer),
             short_context=model.short_context,
         )
 

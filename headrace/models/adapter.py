@@ -81,7 +81,7 @@ class Adapter:
 
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
         group = table.groups.index(FULL)
-        caches = [_cache_like(keys, values, num_blocks[FULL], group) for keys, values, _ in self._one_block]
+        caches = [_cache_like(each.keys, each.values, num_blocks[FULL], group) for each in self._one_block]
         return Passes(
             partial(self._forward, caches, table, True), partial(self._forward, caches, table, False)
         )

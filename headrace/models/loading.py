@@ -122,6 +122,7 @@ def _load_fused(
         num_threads=config.threads,
         max_rows=config.max_num_batched_tokens,
         repeatable=config.repeatable,
+        kv_cache_dtype=config.kv_cache_dtype,
     )
     shard = Shard(ranks.rank, ranks.size) if ranks else WHOLE
     checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
@@ -143,11 +144,15 @@ def _load_fused(
 
 def _config_for_adapter(folder: Path, config: "EngineConfig") -> Config:
     model = read_whole_config(folder, config.trust_remote_code)
-    if config.mtp or config.quantize or config.backend not in ("auto", "cuda", "transformers"):
-        flag = f"--quantize {config.quantize}" if config.quantize else f"--backend {config.backend}"
-        flag = "--mtp" if config.mtp else flag
+    flags = {
+        "--mtp": config.mtp,
+        f"--quantize {config.quantize}": config.quantize,
+        f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype != "auto",
+        f"--backend {config.backend}": config.backend not in ("auto", "cuda", "transformers"),
+    }
+    if given := [flag for flag, is_given in flags.items() if is_given]:
         raise StartupError(
-            f"{flag} needs the fused decoder; this {model.model_type} model runs on transformers."
+            f"{given[0]} needs the fused decoder; this {model.model_type} model runs on transformers."
         )
     return model
 

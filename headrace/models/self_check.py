@@ -53,7 +53,7 @@ def as_reference(decoder: Decoder) -> Decoder:
     """On the same weights."""
     fast = decoder.backend
     assert isinstance(fast, ReferenceBackend)
-    return replace(decoder, backend=ReferenceBackend(str(fast.device.torch), fast.dtype))
+    return replace(decoder, backend=ReferenceBackend(str(fast.device.torch), fast.dtype, fast.fp8_cache))
 
 
 def passes(decoder: Decoder, max_model_len: int) -> bool:

@@ -11,11 +11,49 @@ from headrace.ops.memory import default_host_cache_bytes
 from headrace.ops.table import ROTARY_SHIFT, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 
+FP8_PEAK = 448.0  # the largest number of E4M3
+LEAST_SCALE = 1e-20
+
 
 class Cache(NamedTuple):
+    """In FP8, keys and values are E4M3's bits in int8, and each token's head has a scale for each of them.
+
+    Of a latent key, the rotary front takes the key's scale and the latent takes the value's.
+    """
+
     keys: Tensor  # [block * BLOCK_SIZE + position in it, head, size]
     values: Tensor
     group: int = 0  # its block table
+    scales: Tensor | None = None  # in FP8: float32 [block, head, key | value, position in the block]
+
+    def read(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values."""
+        keys, values = self.keys[places], self.values[places]
+        if self.scales is None:
+            return keys, values
+        key_scales, value_scales = self.scales[places // BLOCK_SIZE, :, :, places % BLOCK_SIZE].unbind(2)
+        keys, values = _from_fp8(keys, key_scales), _from_fp8(values, value_scales)
+        if self.values.storage_offset():  # they are the end of a latent key
+            keys[..., -values.shape[2] :] = values
+        return keys, values
+
+    def write(self, places: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Of a latent key, `keys` is the front."""
+        if self.scales is not None:
+            (keys, key_scales), (values, value_scales) = _to_fp8(keys), _to_fp8(values)
+            scales = torch.stack([key_scales, value_scales], dim=2)
+            self.scales[places // BLOCK_SIZE, :, :, places % BLOCK_SIZE] = scales
+        self.keys[places, :, : keys.shape[2]] = keys.to(self.keys.dtype)
+        self.values[places] = values.to(self.values.dtype)
+
+
+def _to_fp8(heads: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (heads.float().abs().amax(2) / FP8_PEAK).clamp(min=LEAST_SCALE)
+    return (heads / scales[..., None]).to(torch.float8_e4m3fn).view(torch.int8), scales
+
+
+def _from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float() * scales[..., None]
 
 
 def default_cache_bytes(device: torch.device) -> int:
@@ -57,8 +95,8 @@ class PagedAttention:
         target[places] = rows[self._written_rows].to(target.dtype)
 
     def store(self, cache: Cache, keys: Tensor, values: Tensor) -> None:
-        self.write(cache.keys, keys, cache.group)
-        self.write(cache.values, values, cache.group)
+        rows = self._written_rows
+        cache.write(self.places(cache.group, self.positions)[rows], keys[rows], values[rows])
 
     def keep(self, kept: Tensor) -> None:
         """Later queries are those of the rows where `kept` is true."""
@@ -87,9 +125,7 @@ class PagedAttention:
             if hides_first:
                 visible &= (seen > 0) | (distances == 0)
             context = self.places(cache.group, seen, slots[0])
-            keys, values = (
-                part[context].transpose(0, 1).to(run.dtype) for part in (cache.keys, cache.values)
-            )
+            keys, values = (part.transpose(0, 1).to(run.dtype) for part in cache.read(context))
             result[:] = _attend(run.transpose(0, 1), keys, values, visible, scale, cap, sinks).transpose(0, 1)
         return out
 

@@ -38,7 +38,11 @@ def select_backend(
     num_threads: int,
     max_rows: int,
     repeatable: bool,
+    kv_cache_dtype: str,
 ) -> Backend:
+    if kv_cache_dtype not in ("auto", "fp8"):
+        raise StartupError(f"The KV cache cannot be {kv_cache_dtype}; it can be auto or fp8.")
+    fp8_cache = kv_cache_dtype == "fp8"
     variants = native.runnable_variants()
     native_dtype = dtype in ("auto", *native.DTYPES)
     if backend == "auto":
@@ -49,10 +53,10 @@ def select_backend(
         from headrace.ops.cuda.backend import CudaBackend
 
         torch.set_num_threads(num_threads)
-        return CudaBackend(device, torch_dtype(backend, device, dtype), repeatable, max_rows)
+        return CudaBackend(device, torch_dtype(backend, device, dtype), repeatable, max_rows, fp8_cache)
     if backend == "reference":
         torch.set_num_threads(num_threads)
-        return ReferenceBackend(device, torch_dtype(backend, device, dtype))
+        return ReferenceBackend(device, torch_dtype(backend, device, dtype), fp8_cache)
 
     if not variants:
         raise StartupError("The cpu back end was not built. Install a C++ compiler, then Headrace again.")
@@ -61,4 +65,5 @@ def select_backend(
     if variant not in ("auto", *variants):
         raise StartupError(f"This machine cannot run the {variant} kernels; it runs {', '.join(variants)}.")
     torch.set_num_threads(1)  # torch's idle workers spin, on the cores that the kernels need
-    return CpuBackend(list(variants)[-1] if variant == "auto" else variant, dtype, num_threads, max_rows)
+    variant = list(variants)[-1] if variant == "auto" else variant
+    return CpuBackend(variant, dtype, num_threads, max_rows, fp8_cache)

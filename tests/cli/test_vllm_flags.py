@@ -33,6 +33,7 @@ def parse(line):
         ("--gpu_memory_utilization=0.9 -tp 2", {"gpu_memory_utilization": 0.9, "tensor_parallel": 2}),
         ("--enable-prefix-caching --enable-auto-tool-choice a/b", {"model": "a/b"}),
         ("--trust_remote_code --kv-cache-dtype auto --task generate", {"trust_remote_code": True}),
+        ("--kv-cache-dtype fp8_e4m3 --calculate-kv-scales", {"kv_cache_dtype": "fp8"}),
         (
             "--max-model-len 4k --max-num-batched-tokens 2K",
             {"max_model_len": 4000, "max_num_batched_tokens": 2048},
@@ -74,6 +75,7 @@ def test_a_harmless_flag_is_named_in_a_warning(caplog):
     [
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching is not supported"),
         ("-q awq", "--quantization is not supported with that value"),
+        ("--kv-cache-dtype fp8_e5m2", "`kv_cache_dtype` must be auto, fp8 or fp8_e4m3, not fp8_e5m2"),
         ("-pp 2", "--pipeline-parallel-size"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--task score", "--rerank-model"),

@@ -50,7 +50,9 @@ def compare(program, table, batch, *inputs, caches=(), repeatable=False):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs.flatten(1))
     for ours, theirs in zip(caches, own, strict=True):
-        for our_part, their_part in zip(ours[:-1], theirs[:-1], strict=True):
+        for our_part, their_part in zip(ours, theirs, strict=True):
+            if not torch.is_tensor(our_part):
+                continue
             assert torch.equal(our_part.isnan(), their_part.isnan())
             assert_close(our_part.nan_to_num(), their_part.nan_to_num())
 

@@ -58,6 +58,7 @@ def assert_refused_early(hub, start, message, **settings):
         (model(model_type="lfm2", layer_types=["conv", "full_attention"]), {}, "it has conv layers"),
         (model(model_type="gpt_oss"), {"backend": "transformers"}, "its attention has sinks"),
         (model(model_type="phi"), {"quantize": "int8"}, "--quantize int8 needs the fused decoder"),
+        (model(model_type="phi"), {"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8 needs the fused decoder"),
         (model(model_type="phi"), {"tensor_parallel": 2}, "--tensor-parallel needs the fused decoder"),
         (model(model_type="phi", **DYNAMIC), {}, "its dynamic rotary scaling"),
         (model(**DYNAMIC), {}, f"--model {REPO}: Rotary scaling 'dynamic' is not supported"),

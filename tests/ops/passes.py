@@ -61,8 +61,8 @@ class Model:
         return result.clone()
 
 
-def native_model(build, variant=None, dtype="int16", num_threads=2):
-    return Model(CpuBackend(variant or FASTEST[0], dtype, num_threads, 2 * LONGEST), build)
+def native_model(build, variant=None, dtype="int16", num_threads=2, fp8_cache=False):
+    return Model(CpuBackend(variant or FASTEST[0], dtype, num_threads, 2 * LONGEST, fp8_cache), build)
 
 
 def assert_like_reference(build, variant, dtype, steps, **extras):

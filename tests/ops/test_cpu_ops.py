@@ -52,7 +52,7 @@ class Shape(NamedTuple):
         table, cache = model.embedding((self.num_heads + num_stored) * self.size), model.cache(heads)
 
         def forward(ops):
-            x = ops.embed(table)
+            x = ops.insert_embeddings(ops.embed(table))
             if self.latent_size:
                 ops.store_latent(ops.columns(x, self.num_heads * self.size, self.size), heads, cache)
             queries = ops.rotate_and_store(x, heads, None if self.latent_size else cache)
@@ -88,9 +88,10 @@ def test_shifted_and_placed_rows(variant, dtype):
 
 @pytest.mark.parametrize("dtype", native.DTYPES)
 @pytest.mark.parametrize("name", ["sinks", "capped", "many heads", "odd latent"])
-def test_attention_is_repeatable(name, dtype):
-    whole = native_model(SHAPES[name], dtype=dtype, num_threads=1).run([chunk(0, 300)])
-    model = native_model(SHAPES[name], dtype=dtype, num_threads=3)
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_attention_is_repeatable(name, dtype, fp8_cache):
+    whole = native_model(SHAPES[name], dtype=dtype, num_threads=1, fp8_cache=fp8_cache).run([chunk(0, 300)])
+    model = native_model(SHAPES[name], dtype=dtype, num_threads=3, fp8_cache=fp8_cache)
     for start, end in ((0, 127), (127, 128), (128, 201), (201, 288)):
         assert torch.equal(model.run([chunk(0, 7, 20), chunk(start, end)])[7:], whole[start:end])
     # Two sequences that share all but their last block.
@@ -99,8 +100,9 @@ def test_attention_is_repeatable(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", native.DTYPES)
-def test_blocks_before_the_window_are_not_read(dtype):
-    model = native_model(SHAPES["sinks"], dtype=dtype)
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_blocks_before_the_window_are_not_read(dtype, fp8_cache):
+    model = native_model(SHAPES["sinks"], dtype=dtype, fp8_cache=fp8_cache)
     whole = model.run([chunk(0, 300)])
     for start in (55, 56, 130, 167, 168, 200, 295):
         num_unseen = (start + 1 - WINDOW) // 16

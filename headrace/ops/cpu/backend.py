@@ -26,7 +26,9 @@ class CpuBackend:
     name = "cpu"
     is_triton = False
 
-    def __init__(self, variant: str, dtype: str, num_threads: int, max_rows: int) -> None:
+    def __init__(
+        self, variant: str, dtype: str, num_threads: int, max_rows: int, fp8_cache: bool = False
+    ) -> None:
         self._library = native.open_library(native.runnable_variants()[variant])
         self.variant = variant
         self.dtype = native.FORMATS[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
@@ -34,7 +36,7 @@ class CpuBackend:
         self._context, self._arena = self.device.context, self.device.arena
         self._buffers = Buffers(self._arena, max_rows)
         self._packer = Packer(self._library, self.device, self.dtype)
-        self._num_caches = 0
+        self._num_caches, self._fp8_cache = 0, fp8_cache
 
     def default_cache_bytes(self) -> int:
         return default_host_cache_bytes()
@@ -68,7 +70,7 @@ class CpuBackend:
             return 4 * BLOCK_SIZE * part.size
         if isinstance(part, DeltaNet):
             return int(self._library.headrace_snapshot_bytes(self._context, describe_net(part)))
-        return int(self._library.headrace_block_bytes(self._context, describe_heads(part)))
+        return int(self._library.headrace_block_bytes(self._context, describe_heads(part), self._fp8_cache))
 
     def slot_bytes(self, part: Stateful) -> int:
         if isinstance(part, DeltaNet):
@@ -82,7 +84,7 @@ class CpuBackend:
         start = self._arena.allocate(num_blocks * self.block_bytes(part) + _HUGE_PAGE_BYTES)
         start += (phase - start) % _HUGE_PAGE_BYTES
         slots = self._arena.allocate(len(table.states) * size) if (size := self.slot_bytes(part)) else None
-        return Blocks(native.Cache(start, table.groups.index(part.retention)), part, slots)
+        return Blocks(native.Cache(start, table.groups.index(part.retention), self._fp8_cache), part, slots)
 
     def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
         recording = Recording()

@@ -66,7 +66,7 @@ class DeltaNet(Structure):
 
 
 class Cache(Structure):
-    _fields_ = fields(c_void_p, "data") + fields(c_int32, "group")
+    _fields_ = fields(c_void_p, "data") + fields(c_int32, "group is_fp8")
 
 
 class Op(Structure):
@@ -101,7 +101,7 @@ class Sampling(Structure):
 _SIGNATURES = {
     "stop": (None, ()),
     "close": (None, ()),
-    "block_bytes": (c_int32, (POINTER(Heads),)),
+    "block_bytes": (c_int32, (POINTER(Heads), c_int32)),
     "snapshot_bytes": (c_long, (POINTER(DeltaNet),)),
     "slot_bytes": (c_long, (POINTER(DeltaNet),)),
     "finish": (None, (c_long,)),

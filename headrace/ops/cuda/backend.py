@@ -25,8 +25,10 @@ class CudaBackend(ReferenceBackend):
     name = "cuda"
     is_triton = True
 
-    def __init__(self, device: str, dtype: str, repeatable: bool, max_rows: int) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: str, dtype: str, repeatable: bool, max_rows: int, fp8_cache: bool = False
+    ) -> None:
+        super().__init__(device, dtype, fp8_cache)
         self.variant = "repeatable" if repeatable else "cublas"
         self.device = CudaDevice(device)
         self.repeatable, self.max_rows = repeatable, max_rows
@@ -34,7 +36,7 @@ class CudaBackend(ReferenceBackend):
 
     def with_max_rows(self, max_rows: int) -> "CudaBackend":
         """For the same weights."""
-        return CudaBackend(str(self.device.torch), self.dtype, self.repeatable, max_rows)
+        return CudaBackend(str(self.device.torch), self.dtype, self.repeatable, max_rows, self.fp8_cache)
 
     def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> Rotary:
         return super().load_rotary(table.contiguous(), axes)

@@ -22,9 +22,10 @@ class ReferenceBackend:
     name = "reference"
     is_triton = False
 
-    def __init__(self, device: str, dtype: str) -> None:
+    def __init__(self, device: str, dtype: str, fp8_cache: bool = False) -> None:
         self.variant = device
         self.dtype = dtype
+        self.fp8_cache = fp8_cache
         self.device = TorchDevice(device)
         self.total: Callable[[Tensor], Tensor] = lambda x: x  # over the ranks, where there are several
         self.torch_dtype: torch.dtype = getattr(torch, dtype)
@@ -62,8 +63,11 @@ class ReferenceBackend:
     def block_bytes(self, part: Stateful) -> int:
         if isinstance(part, DeltaNet):
             return state_bytes(part)
-        copies = 1 if isinstance(part, SavedRows) or part.latent_size else 2 * part.num_kv_heads
-        return BLOCK_SIZE * copies * part.size * self.torch_dtype.itemsize
+        if isinstance(part, SavedRows):
+            return BLOCK_SIZE * part.size * self.torch_dtype.itemsize
+        numbers = part.size if part.latent_size else 2 * part.size
+        head_bytes = numbers + 2 * 4 if self.fp8_cache else numbers * self.torch_dtype.itemsize
+        return BLOCK_SIZE * part.num_kv_heads * head_bytes
 
     def slot_bytes(self, part: Stateful) -> int:
         return state_bytes(part) if isinstance(part, DeltaNet) else 0
@@ -74,9 +78,13 @@ class ReferenceBackend:
             return StateCache(group)
         if isinstance(part, SavedRows):
             return RowCache(self._empty(num_places, part.size), group)
-        keys = self._empty(num_places, part.num_kv_heads, part.size)
+        dtype = torch.int8 if self.fp8_cache else self.torch_dtype
+        keys = torch.empty(num_places, part.num_kv_heads, part.size, dtype=dtype, device=self.device.torch)
         values = keys[..., -part.latent_size :] if part.latent_size else torch.empty_like(keys)
-        return Cache(keys, values, group)
+        if not self.fp8_cache:
+            return Cache(keys, values, group)
+        scales = keys.new_empty(num_blocks, part.num_kv_heads, 2, BLOCK_SIZE, dtype=torch.float32)
+        return Cache(keys, values, group, scales)
 
     def compile(self, forward: Callable[[Ops], Tensor], table: SlotTable, is_hot: bool = False) -> Forward:
         return lambda batch: forward(ReferenceOps(batch, table, self.total, self.torch_dtype)).float()

@@ -74,8 +74,7 @@ class ReferenceOps:
 
     def store_latent(self, x: Tensor, heads: Heads, cache: Cache) -> None:
         latent = normalize(x[:, None, -heads.latent_size :], heads.key_norm)
-        keys = torch.cat([self._rotate(x[:, None, : -heads.latent_size], heads.rotary), latent], dim=2)
-        self._paged.write(cache.keys, keys, cache.group)
+        self._paged.store(cache, self._rotate(x[:, None, : -heads.latent_size], heads.rotary), latent)
 
     def attend(self, queries: Tensor, heads: Heads, cache: Cache) -> Tensor:
         options = heads.scale, heads.window, heads.cap, heads.sinks, heads.hides_first

@@ -75,10 +75,14 @@ template <class Format>
 class Attention {
  public:
   Attention(Pass& pass, const AttendOp& op, const AttentionTask& task)
-      : pass_(pass), op_(op), layout_(op.heads), task_(task) {
+      : pass_(pass), op_(op), layout_(op.heads, op.cache.is_fp8), task_(task) {
     const long count = task.num_rows * task.num_heads;
-    queries_ = pass.own.halves.reserve(count * layout_.key_size + (layout_.is_latent ? kSpan * layout_.value_size : 0));
-    latent_values_ = queries_ + count * layout_.key_size;
+    const long num_widened = layout_.is_fp8 ? kSpanBlocks * layout_.wide_bytes / 2 : 0;
+    const long num_latent = layout_.is_latent ? kSpan * layout_.value_size : 0;
+    uint16_t* halves = pass.own.halves.reserve(num_widened + num_latent + count * layout_.key_size);
+    widened_ = reinterpret_cast<char*>(halves);
+    latent_values_ = halves + num_widened;
+    queries_ = latent_values_ + num_latent;
     outputs_ = pass.own.floats.reserve(count * (layout_.value_size + sizeof(Query) / sizeof(float)) + layout_.key_size);
     states_ = reinterpret_cast<Query*>(outputs_ + count * layout_.value_size + layout_.key_size);
   }
@@ -111,7 +115,7 @@ class Attention {
 
  private:
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  static constexpr int kWidestTile = 4 * kLanes;
+  static constexpr int kWidestTile = 4 * kLanes, kBlocksAhead = 2;
 
   struct Query {
     float scale, peak, sum;  // scores are in units of log 2
@@ -136,12 +140,13 @@ class Attention {
     uint16_t* encoded = queries_ + q * layout_.key_size;
     float* out = outputs_ + q * layout_.value_size;  // scratch until it is zeroed
     Query& query = states_[q] = {1.0f, -kInfinity, 0.0f, pass_.row(row).position + 1, {}};
+    const auto encode = layout_.is_fp8 ? encode_head<typename Fp8<Format>::Query> : encode_head<Format>;
     if (layout_.is_latent) {
       const int front = op_.heads.size - op_.heads.latent_size;
-      query.part_scales[0] = encode_head<Format>(x, front, out, encoded);
-      query.part_scales[1] = encode_head<Format>(x + front, op_.heads.latent_size, out, encoded + layout_.front_size);
+      query.part_scales[0] = encode(x, front, out, encoded);
+      query.part_scales[1] = encode(x + front, op_.heads.latent_size, out, encoded + layout_.front_size);
     } else {
-      query.scale = encode_head<Format>(x, op_.heads.size, out, encoded);
+      query.scale = encode(x, op_.heads.size, out, encoded);
     }
     query.scale = query.scale * op_.scale * kLog2E;
     if (op_.sinks) query.peak = op_.sinks[head] * kLog2E, query.sum = 1.0f;
@@ -161,12 +166,18 @@ class Attention {
     // does, and the scores are masked.
     const int32_t* table = pass_.table.blocks_of(op_.cache.group, last.slot) + start / kBlockSize;
     const int first_block = unseen / kBlockSize, last_block = std::min(last.position - start, kSpan - 1) / kBlockSize;
+    const auto stored = [&](int block) { return layout_.keys(op_.cache, table[block], task_.kv_head); };
+    const auto widened = [&](int block) { return widened_ + block * layout_.wide_bytes; };
     for (int i = 0; i < kSpanBlocks; i++) {
-      keys_[i] = layout_.keys(op_.cache, table[std::clamp(i, first_block, last_block)], task_.kv_head);
+      const int block = std::clamp(i, first_block, last_block);
+      keys_[i] = layout_.is_fp8 ? widened(block) : stored(block);
       values_[i] = keys_[i] + layout_.values_offset;
     }
     const int begin = unseen / kWidestTile * kWidestTile;
-    touch(first_block, last_block + 1);
+    if (!layout_.is_fp8) touch(first_block, last_block + 1);
+    for (int i = first_block; layout_.is_fp8 && i <= last_block; i++) {
+      layout_.widen(stored(i), stored(std::min(i + kBlocksAhead, (last.position - start) / kBlockSize)), widened(i));
+    }
     for (int i = begin / kBlockSize; layout_.is_latent && i <= last_block; i++) {
       char* values = reinterpret_cast<char*>(latent_values_ + i * kBlockSize * layout_.value_size);
       layout_.extract_values(keys_[i], values);
@@ -203,7 +214,7 @@ class Attention {
         unrolled<2>([&](int i) { tile.add(queries + 2 * (pair + i), size, columns, (pair + i) * kBlockSize * 4); });
       }
       unrolled<V>([&](int v) {
-        const Floats scales = Format::kScaled ? load<Floats>(columns[v] + scales_offset) : splat(1.0f);
+        const Floats scales = layout_.has_scales() ? load<Floats>(columns[v] + scales_offset) : splat(1.0f);
         unrolled<R>([&](int r) { store(scores_[part * R + r] + token + v * kLanes, tile.value(r, v) * scales); });
       });
     }
@@ -256,11 +267,11 @@ class Attention {
     });
     for (long i = range.begin; i < range.end; i += kLanes) {
       const Floats value_scales =
-          Format::kScaled ? load<Floats>(layout_.value_scales(keys_[i / kBlockSize]) + i % kBlockSize) : Floats{};
+          layout_.has_scales() ? load<Floats>(layout_.value_scales(keys_[i / kBlockSize]) + i % kBlockSize) : splat(1);
       unrolled<R>([&](int r) {
         const Floats weights = power_of_two(multiply_add(load<Floats>(scores_[r] + i), splat(scales[r]), peaks[r]));
         sums[r] += weights;
-        if (!Format::kScaled) return store(weights_[r] + i, Format::narrow(weights));
+        if (!Format::kScaled) return store(weights_[r] + i, Format::narrow(weights * value_scales));
         scaled_sums[r] += weights * value_scales;
         store(scores_[r] + i, weights * value_scales);
       });
@@ -306,6 +317,7 @@ class Attention {
   const KvLayout<Format> layout_;
   const AttentionTask task_;
   uint16_t* queries_;        // [query][key size]
+  char* widened_;            // a span's FP8 blocks, in 16 bits
   uint16_t* latent_values_;  // a span's, as other values lie in their blocks
   float* outputs_;           // [query][value size]
   Query* states_;

@@ -39,6 +39,7 @@ enum Activation : int32_t { kSilu, kGelu, kSigmoid, kClampedSilu };  // ops/part
 struct Cache {
   char* data;
   int32_t group;
+  int32_t is_fp8;  // of keys and values; other caches ignore it
 };
 
 enum OpKind : int32_t {

@@ -81,9 +81,9 @@ void headrace_stop(Context* context) { context->pool().stop(); }
 void headrace_close(Context* context) { delete context; }
 
 // Of one block of one layer's KV cache.
-int headrace_block_bytes(Context* context, const Heads* heads) {
+int headrace_block_bytes(Context* context, const Heads* heads, int is_fp8) {
   return with_format(context->format, [&](auto format) {
-    return KvLayout<typename decltype(format)::Input>(*heads).head_bytes * heads->num_kv_heads;
+    return KvLayout<typename decltype(format)::Input>(*heads, is_fp8).head_bytes * heads->num_kv_heads;
   });
 }
 

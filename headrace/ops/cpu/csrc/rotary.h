@@ -55,14 +55,15 @@ void store_head(Pass& pass, const RotateOp& op, const KvLayout<Format>& layout, 
   uint16_t* encoded = pass.own.halves.reserve(layout.key_size);
   char* keys = layout.keys(op.cache, pass.block(op.cache, row, row.position), head);
   const int token = row.position % kBlockSize, front = op.heads.size - op.heads.latent_size;
-  layout.write_key(keys, token, encoded, encode_head<Format>(key, front, floats, encoded));
-  layout.write_value(keys, token, encoded, encode_head<Format>(value, op.heads.value_size(), floats, encoded));
+  const auto encode = layout.is_fp8 ? encode_head<Fp8<Format>> : encode_head<Format>;
+  layout.write_key(keys, token, encoded, encode(key, front, floats, encoded));
+  layout.write_value(keys, token, encoded, encode(value, op.heads.value_size(), floats, encoded));
 }
 
 // Works in place, on [queries | keys | values].
 template <class Format>
 void rotate_and_store(Pass& pass, const RotateOp& op) {
-  const KvLayout<Format> layout(op.heads);
+  const KvLayout<Format> layout(op.heads, op.cache.is_fp8);
   const int size = op.heads.size, half = op.rotary.size / 2;
   pass.for_each_row([&](long index) {
     const Row& row = pass.row(index);
@@ -87,7 +88,7 @@ void rotate_and_store(Pass& pass, const RotateOp& op) {
 // Leaves its rows as they are.
 template <class Format>
 void store_latent(Pass& pass, const RotateOp& op) {
-  const KvLayout<Format> layout(op.heads);
+  const KvLayout<Format> layout(op.heads, op.cache.is_fp8);
   const int front = op.heads.size - op.heads.latent_size;
   pass.for_each_row([&](long index) {
     const Row& row = pass.row(index);

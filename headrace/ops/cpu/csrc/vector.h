@@ -154,6 +154,22 @@ inline bool any(Ints mask) {
 
 #endif
 
+// Replaces each byte, from 0 to 15, with that byte of `table`.
+inline Words look_up_bytes(const void* table, Words indices) {
+#if defined(__AVX512BW__)
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), (__m512i)indices);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(load<uint8x16_t>(table), (uint8x16_t)indices);
+#else
+  uint8_t bytes[4 * kLanes];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = static_cast<const uint8_t*>(table)[byte];
+  return load<Words>(bytes);
+#endif
+}
+
 // Adds the products of each lane's two bfloat16 pairs to that lane of `sum`.
 inline Floats dot_bfloat16(Floats sum, Words a, Words b) {
 #if defined(__AVX512BF16__)
