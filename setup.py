@@ -20,7 +20,7 @@ FLAGS = [
     "-fvisibility=hidden",
     "-Wno-psabi",
 ]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_BW = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
 AVX512 = [*AVX512_BW, "-mavx512vnni"]
 VARIANTS: dict[str, list[str]] = {"portable": []}

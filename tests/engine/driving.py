@@ -17,14 +17,20 @@ from headrace.ops.cpu import native
 from headrace.protocol.spec import SamplingParams
 
 REFERENCE = {"backend": "reference"}
-CPU_KERNELS = [
-    pytest.param(
-        {"backend": "cpu", "cpu_variant": variant, "dtype" if name in native.DTYPES else "quantize": name},
-        id=f"{variant}-{name}",
-    )
-    for variant in native.runnable_variants()
-    for name in native.FORMATS
-]
+
+
+def _covering_kernels():
+    """Each variant once, and each format once. The tests in tests/ops cover the pairs."""
+    variants = list(native.runnable_variants())
+    fastest = variants[-1:]
+    pairs = [(variant, "bfloat16" if variant == "portable" else "int16") for variant in variants]
+    pairs += [(variant, name) for variant in fastest for name in (*native.DTYPES, "int8")]
+    for variant, name in dict.fromkeys(pairs):
+        setting = "dtype" if name in native.DTYPES else "quantize"
+        yield pytest.param({"backend": "cpu", "cpu_variant": variant, setting: name}, id=f"{variant}-{name}")
+
+
+CPU_KERNELS = list(_covering_kernels())
 
 
 def engine_config(**settings) -> EngineConfig:

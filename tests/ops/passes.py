@@ -15,7 +15,7 @@ from headrace.ops.table import FULL, RECURRENT, ROTARY_SHIFT, Retention, SlotTab
 
 FASTEST = list(native.runnable_variants())[-1:]
 EVERY_KERNEL = [(variant, dtype) for variant in native.runnable_variants() for dtype in native.DTYPES]
-TOLERANCES = {"int16": 3e-3, "bfloat16": 3e-2, "int8": 5e-2}  # of the largest result
+TOLERANCES = {"int16": 3e-3, "bfloat16": 3e-2}  # of the largest result
 VOCABULARY, LONGEST, NUM_BLOCKS, WINDOW = 40, 320, 64, 40
 GROUPS = (FULL, Retention(WINDOW), Retention(2), RECURRENT)
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, LONGEST).tolist()

@@ -20,7 +20,7 @@ def test_weights_come_back(variant):
     forward = backend.compile(lambda ops: ops.embed(table), slots)
     stored, weights = probe.run(forward, slots, [probe.Chunk(range(70), 0, range(5), 70)]), weights.float()
 
-    assert table.matrix.compact
+    assert table.matrix.storage == native.COMPACT
     # The step of the fixed point is at most twice what the row's length and peak require.
     step = 2 * torch.maximum(weights.norm(dim=1) / 46000, weights.abs().amax(1) / 16320)[:, None]
     assert ((stored - weights).abs() <= step / 2).all()

@@ -16,7 +16,7 @@ KERNELS = [
     pytest.param(variant, dtype, weights, id=f"{variant}-{name}")
     for variant in native.runnable_variants()
     for name, dtype, weights in [
-        *((dtype, dtype, torch.float32) for dtype in native.FORMATS),
+        *((dtype, dtype, torch.float32) for dtype in native.DTYPES),
         ("compact", "int16", torch.bfloat16),
     ]
 ]

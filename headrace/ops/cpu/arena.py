@@ -21,9 +21,12 @@ class Arena:
         return ctypes.addressof(ctypes.c_char.from_buffer(chunk, offset))
 
     def floats(self, *shape: int) -> torch.Tensor:
+        return self.tensor(torch.float32, *shape)
+
+    def tensor(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         count = torch.Size(shape).numel()
-        chunk, offset = self._reserve(4 * count)
-        return torch.frombuffer(chunk, dtype=torch.float32, count=count, offset=offset).view(shape)
+        chunk, offset = self._reserve(dtype.itemsize * count)
+        return torch.frombuffer(chunk, dtype=dtype, count=count, offset=offset).view(shape)
 
     def _reserve(self, size: int) -> tuple[mmap.mmap, int]:
         size = -(-size // 64) * 64

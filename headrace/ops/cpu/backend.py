@@ -14,7 +14,7 @@ from headrace.ops.cpu.recorder import Blocks, Recorder, describe_heads, describe
 from headrace.ops.interface import Forward, Ops
 from headrace.ops.memory import default_host_cache_bytes
 from headrace.ops.parts import DeltaNet, Expert, SavedRows, Stateful
-from headrace.ops.quantized import Weight, dense
+from headrace.ops.quantized import Weight
 from headrace.ops.table import SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 
@@ -31,7 +31,7 @@ class CpuBackend:
     ) -> None:
         self._library = native.open_library(native.runnable_variants()[variant])
         self.variant = variant
-        self.dtype = native.FORMATS[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
+        self.dtype = native.DTYPES[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
         self.device = CpuDevice(self._library, self.dtype, num_threads)
         self._context, self._arena = self.device.context, self.device.arena
         self._buffers = Buffers(self._arena, max_rows)
@@ -57,7 +57,7 @@ class CpuBackend:
         return native.Rotary(self.load_vector(table).data_ptr(), stored_axes.data_ptr(), size)
 
     def load_matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Packed:
-        return self._packer.matrix(dense(weight), bias, gated)
+        return self._packer.matrix(weight, bias, gated)
 
     def load_per_head(self, weights: Tensor) -> Packed:
         return self._packer.per_head(weights)

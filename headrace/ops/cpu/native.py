@@ -6,11 +6,13 @@ from enum import IntEnum, auto
 from functools import cache
 from importlib.util import find_spec
 
+from headrace.ops.quantized import Code
+
 # Slowest first, as headrace_cpu_level() counts.
 VARIANTS = ("portable", "avx2", "avx512_bw", "avx512", "avx512_bf16")
 DTYPES = ("bfloat16", "int16")
-FORMATS = (*DTYPES, "int8")
 PADDING = 64
+PLAIN, COMPACT = 4, 5  # how a matrix is stored, after the four of `Code`
 
 
 class OpKind(IntEnum):
@@ -42,7 +44,18 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
-    _fields_ = fields(c_void_p, "data scales bias") + fields(c_int32, "outputs inputs compact")
+    _fields_ = fields(c_void_p, "data scales bias group_scales zeros order") + fields(
+        c_int32, "outputs inputs group_size num_groups storage scale_type"
+    )
+
+    @property
+    def encoded_size(self) -> int:
+        """Room for a row of its input, in 16-bit numbers: at least `encoded_stride` in csrc/encode.h."""
+        return int(self.inputs * (2 if self.storage == Code.FP8 else 1) + PADDING)
+
+
+class Codes(Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int64, "stride row_bytes")
 
 
 class Rows(Structure):
@@ -74,7 +87,7 @@ class Op(Structure):
 
 
 class Program(Structure):
-    _fields_ = fields(POINTER(Op), "ops") + fields(c_int32, "num_ops most_inputs")
+    _fields_ = fields(POINTER(Op), "ops") + fields(c_int32, "num_ops encoded_size")
 
 
 class Table(Structure):
@@ -106,6 +119,7 @@ _SIGNATURES = {
     "slot_bytes": (c_long, (POINTER(DeltaNet),)),
     "finish": (None, (c_long,)),
     "pack": (None, (POINTER(Matrix), c_void_p, c_int32, c_int32)),
+    "pack_codes": (None, (POINTER(Matrix), POINTER(Codes), c_void_p, c_int32, c_int32)),
     "copy": (c_long, (c_void_p, c_void_p, c_long, c_long, c_long)),
     "scatter": (c_long, (c_void_p, c_void_p, c_void_p, c_long)),
     "forward": (c_long, (POINTER(Program), POINTER(Table), POINTER(Batch))),

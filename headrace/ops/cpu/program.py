@@ -93,13 +93,13 @@ class Recording:
         ops = [
             native.Op(op.kind, ctypes.addressof(each)) for op, each in zip(self._ops, structs, strict=True)
         ]
-        program = native.Program((native.Op * len(ops))(*ops), len(ops), self._most_inputs())
+        program = native.Program((native.Op * len(ops))(*ops), len(ops), self._encoded_size())
         program.structs = structs  # which must live as long as it does
         return program, output[:, result.start : result.start + result.size]
 
-    def _most_inputs(self) -> int:
+    def _encoded_size(self) -> int:
         arguments = (each for op in self._ops for each in op.arguments.values())
-        return max((each.inputs for each in arguments if isinstance(each, native.Matrix)), default=0)
+        return max((each.encoded_size for each in arguments if isinstance(each, native.Matrix)), default=0)
 
 
 def _resolve(argument: Any, assigned: dict[Value, Tensor]) -> Any:

@@ -7,7 +7,7 @@ from headrace.ops.cpu.arguments import Epilogue
 from headrace.ops.cpu.native import Norm, OpKind, padded
 from headrace.ops.cpu.packing import Packed, PackedExperts
 from headrace.ops.cpu.program import Recording, Rows, new_rows
-from headrace.ops.parts import Activation, DeltaNet, Heads, Router, SavedRows, Stateful
+from headrace.ops.parts import Activation, DeltaNet, Heads, Router, SavedRows, Stacked, Stateful
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,22 @@ class Recorder:
         self._record(OpKind.INSERT, arguments.InsertOp, output=residual, part=part)
         return residual
 
-    def linear(self, x: Rows, norm: Norm | None, matrix: Packed) -> Rows:
-        return self._multiply(x, norm, matrix, new_rows(matrix.size), Epilogue())
+    def linear(self, x: Rows, norm: Norm | None, matrix: Packed | Stacked) -> Rows:
+        if isinstance(matrix, Packed):
+            return self._multiply(x, norm, matrix, new_rows(matrix.size), Epilogue())
+        # Each product writes its padding too. The next one writes over that, and the last has room for it.
+        output, start = new_rows(sum(each.size for each in matrix.matrices) + native.PADDING), 0
+        for each in matrix.matrices:
+            self._multiply(x, norm, each, self.columns(output, start, each.size), Epilogue())
+            start += each.size
+        return self.columns(output, 0, start)
 
-    def gated_linear(self, x: Rows, norm: Norm | None, matrix: Packed, activation: Activation) -> Rows:
+    def gated_linear(
+        self, x: Rows, norm: Norm | None, matrix: Packed | Stacked, activation: Activation
+    ) -> Rows:
+        if isinstance(matrix, Stacked):
+            gate, up = (self.linear(x, norm, each) for each in matrix.matrices)
+            return self.gate(up, gate, activation)
         epilogue = Epilogue(gated=True, activation=activation)
         return self._multiply(x, norm, matrix, new_rows(matrix.size), epilogue)
 
@@ -137,7 +149,7 @@ class Recorder:
     ) -> Rows:
         gate_up, down, top_k = experts.gate_up, experts.down, choices.size // 2
         assert x.size == gate_up.input_size
-        output, most_inputs = new_rows(down.size), max(gate_up.matrix.inputs, down.matrix.inputs)
+        output, encoded_size = new_rows(down.size), max(gate_up.matrix.encoded_size, down.matrix.encoded_size)
         self._record(
             OpKind.MIX_EXPERTS,
             arguments.MixExpertsOp,
@@ -146,7 +158,7 @@ class Recorder:
             output=output,
             places=new_rows(top_k),
             groups=new_rows(3 * (top_k + 1)),  # an ExpertGroup is three numbers
-            encoded=new_rows(top_k * (most_inputs + native.PADDING) // 2),  # in 16 bits
+            encoded=new_rows(top_k * encoded_size // 2),  # in 16 bits
             scales=new_rows(top_k),
             gated=new_rows(top_k * padded(gate_up.size)),
             results=new_rows(top_k * padded(down.size)),

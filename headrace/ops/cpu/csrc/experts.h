@@ -44,9 +44,7 @@ class Mixture {
     pass_.for_each_row([&](long row) { encode_and_copy(row, inputs); });
     multiply(op_.gate_up, inputs, gated, {false, true, op_.activation, 0.0f});
     pass_.for_each_row([&](long row) {
-      for (long i = row * op_.top_k; i < (row + 1) * op_.top_k; i++) {
-        middle.scales[i] = encode_row<Format>(pass_.own, gated[i], gated.size, Norm{}, op_.down.inputs, middle[i]);
-      }
+      for (int i = 0; i < op_.top_k; i++) encode(row, i, gated[place(row, i)], gated.size, Norm{}, op_.down, middle);
     });
     multiply(op_.down, middle, results, {});
     pass_.for_each_row([&](long row) { add_up(row, results); });
@@ -57,9 +55,10 @@ class Mixture {
   static constexpr int kReadCost = 4;
 
   const Choice* choices(long row) const { return reinterpret_cast<const Choice*>(op_.choices[row]); }
+  long place(long row, int choice) const { return places_[row * op_.top_k + choice]; }
 
   Encoded encoded_for(const Matrix& matrix) const {
-    return {reinterpret_cast<uint16_t*>(op_.encoded.data), encoded_stride(matrix.inputs), op_.scales.data};
+    return {reinterpret_cast<uint16_t*>(op_.encoded.data), encoded_stride(matrix), op_.scales.data};
   }
 
   // A counting sort. It gives each choice its place, and lists the groups, with empty ones at the end.
@@ -83,12 +82,21 @@ class Mixture {
     }
   }
 
+  // For a row's choice, whose expert may have its own order of columns.
+  void encode(long row, int choice, const float* x, int size, Norm norm, const Matrix& matrix, Encoded to) const {
+    const int32_t* order = matrix.order ? matrix.order + long{choices(row)[choice].expert} * matrix.inputs : nullptr;
+    to.scales[place(row, choice)] = encode_row<Format>(pass_.own, x, size, norm, matrix, order, to[place(row, choice)]);
+  }
+
   void encode_and_copy(long row, Encoded to) const {
-    const int32_t* places = places_ + row * op_.top_k;
-    const int inputs = op_.gate_up.inputs;
-    const float scale = encode_row<Format>(pass_.own, op_.input[row], op_.input.size, op_.norm, inputs, to[places[0]]);
-    for (int i = 1; i < op_.top_k; i++) std::copy_n(to[places[0]], inputs, to[places[i]]);
-    for (int i = 0; i < op_.top_k; i++) to.scales[places[i]] = scale;
+    for (int i = 0; i < op_.top_k; i++) {
+      if (i == 0 || op_.gate_up.order) {
+        encode(row, i, op_.input[row], op_.input.size, op_.norm, op_.gate_up, to);
+      } else {
+        std::copy_n(to[place(row, 0)], to.stride, to[place(row, i)]);
+        to.scales[place(row, i)] = to.scales[place(row, 0)];
+      }
+    }
   }
 
   // The number of tasks must not depend on the choices, which a thread that is behind can no longer read.
@@ -117,7 +125,7 @@ class Mixture {
   void add_up(long row, Rows results) const {
     float* out = op_.output[row];
     for (int i = 0; i < op_.top_k; i++) {
-      const float* result = results[places_[row * op_.top_k + i]];
+      const float* result = results[place(row, i)];
       const Floats weight = splat(choices(row)[i].weight);
       for (int j = 0; j < results.size; j += kLanes) {
         store(out + j, multiply_add(load<Floats>(result + j), weight, i ? load<Floats>(out + j) : Floats{}));

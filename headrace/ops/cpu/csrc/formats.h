@@ -1,5 +1,5 @@
-// The number formats of the matrix products. Each multiplies pairs of neighbours along the summed
-// axis, so all share one memory layout and one tile.
+// The 16-bit formats of attention and of unquantized matrices. Each multiplies pairs of neighbours along
+// the summed axis, so both share one memory layout and one tile.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,6 @@ namespace headrace {
 
 struct Bfloat16 {
   using Sum = Floats;
-  using Input = Bfloat16;  // the format of activations and of the KV cache
   using Stored = uint16_t;
   static constexpr bool kScaled = false;
   // A tile has up to kTileRows rows. It is four vectors wide up to kWideRows rows, else two.
@@ -37,7 +36,6 @@ struct Bfloat16 {
 // leaves int32, and every sum is exact.
 struct Int16 {
   using Sum = Ints;
-  using Input = Int16;
   using Stored = int16_t;
   static constexpr bool kScaled = true;
   static constexpr int kTileRows = 6;
@@ -62,18 +60,6 @@ struct Int16 {
   }
 };
 
-// Weights in 8 bits, with one scale per row. They widen as they are read, and meet Int16 activations.
-struct Int8 : Int16 {
-  using Stored = int8_t;
-
-  static Words read(const char* from) { return widen_int8(from); }
-  static float scale(const float* x, int size) {
-    Floats peak{};
-    for (int i = 0; i < size; i += kLanes) peak = larger(absolute(load<Floats>(x + i)), peak);
-    return std::max(Int16::scale(x, size), largest(peak) / 127.0f);
-  }
-};
-
 // Writes `size` values (a multiple of kLanes) as 16-bit numbers. Returns the scale to read them by.
 template <class Format>
 inline float encode(const float* x, int size, uint16_t* out) {
@@ -82,12 +68,12 @@ inline float encode(const float* x, int size, uint16_t* out) {
   return scale;
 }
 
-// In the order of FORMATS in native.py.
-enum FormatId : int32_t { kBfloat16, kInt16, kInt8 };
+// In the order of DTYPES in native.py.
+enum FormatId : int32_t { kBfloat16, kInt16 };
 
 template <class Body>
 inline auto with_format(int32_t id, Body body) {
-  return id == kBfloat16 ? body(Bfloat16{}) : id == kInt16 ? body(Int16{}) : body(Int8{});
+  return id == kBfloat16 ? body(Bfloat16{}) : body(Int16{});
 }
 
 }  // namespace headrace

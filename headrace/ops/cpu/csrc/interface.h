@@ -7,13 +7,33 @@ namespace headrace {
 
 constexpr int kBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in protocol/blocks.py
 constexpr int kPadding = 64;    // matrices, vectors and the room for a row are multiples of this
+constexpr int kLeastSpan = 16;  // a group's size is a multiple of this; LEAST_GROUP in ops/quantized.py
+
+// The first four are `Code` in ops/quantized.py. The others hold the context's 16-bit format.
+enum Storage : int32_t { kInt8, kFp8, kInt4, kFp4, kPlain, kCompact };
+enum ScaleType : int32_t { kNoScales, kFloat32Scales, kFloat16Scales, kBfloat16Scales, kFp8Scales };
 
 struct Matrix {
   char* data;
   float* scales;      // [outputs]
   const float* bias;  // [outputs], or null
+  // Of a quantized matrix; each may be null. quantized_matrix.h lays out the first two.
+  const char* group_scales;
+  const int8_t* zeros;
+  const int32_t* order;     // [inputs], for each expert: the input that each column multiplies
   int32_t outputs, inputs;  // both padded
-  int32_t compact;          // whether Int16 weights are stored as compact.h says
+  int32_t group_size, num_groups;
+  Storage storage;
+  ScaleType scale_type;
+
+  bool is_quantized() const { return storage < kPlain; }
+  bool is_compact() const { return storage == kCompact; }
+};
+
+// The rows of a quantized matrix, before they are packed.
+struct Codes {
+  const char* data;
+  int64_t stride, row_bytes;
 };
 
 // Activations, in float32. What lies past a row's `size` numbers may be read, and may be anything.
@@ -76,7 +96,7 @@ struct Op {
 struct Program {
   const Op* ops;
   int32_t num_ops;
-  int32_t most_inputs;  // of any matrix that reads Step::encoded
+  int32_t encoded_size;  // of the widest row in Step::encoded
 };
 
 // ops/table.py describes the next two.

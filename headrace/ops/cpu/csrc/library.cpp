@@ -2,6 +2,7 @@
 // into its own shared library, so no code of one variant can be linked into another.
 #include "attention.h"
 #include "delta_net.h"
+#include "embed.h"
 #include "experts.h"
 #include "linear.h"
 #include "outputs.h"
@@ -15,7 +16,6 @@ namespace {
 
 template <class Format>
 void run_op(Pass& pass, const Op& op) {
-  using Input = typename Format::Input;
   switch (op.kind) {
     case kInsert:
     case kNormalize:
@@ -27,11 +27,11 @@ void run_op(Pass& pass, const Op& op) {
     case kLinear:
       return linear<Format>(pass, op.as<LinearOp>());
     case kRotate:
-      return rotate_and_store<Input>(pass, op.as<RotateOp>());
+      return rotate_and_store<Format>(pass, op.as<RotateOp>());
     case kStoreLatent:
-      return store_latent<Input>(pass, op.as<RotateOp>());
+      return store_latent<Format>(pass, op.as<RotateOp>());
     case kAttend:
-      return attend<Input>(pass, op.as<AttendOp>());
+      return attend<Format>(pass, op.as<AttendOp>());
     case kSave:
       return save(pass, op.as<SavedRowsOp>());
     case kPrevious:
@@ -59,7 +59,7 @@ extern "C" {
 // The best variant that this CPU runs: 4 avx512_bf16, 3 avx512, 2 avx512_bw, 1 avx2, 0 portable.
 int headrace_cpu_level() {
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;  // all such have F16C
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   if (!avx512) return 1;
@@ -83,7 +83,7 @@ void headrace_close(Context* context) { delete context; }
 // Of one block of one layer's KV cache.
 int headrace_block_bytes(Context* context, const Heads* heads, int is_fp8) {
   return with_format(context->format, [&](auto format) {
-    return KvLayout<typename decltype(format)::Input>(*heads, is_fp8).head_bytes * heads->num_kv_heads;
+    return KvLayout<decltype(format)>(*heads, is_fp8).head_bytes * heads->num_kv_heads;
   });
 }
 
@@ -98,6 +98,10 @@ void headrace_pack(Context* context, const Matrix* matrix, const float* weights,
   context->pool().finish(context->submit([=](Step& step) {
     with_format(step.format, [&](auto format) { pack<decltype(format)>(step, *matrix, weights, first, count); });
   }));
+}
+
+void headrace_pack_codes(Context* context, const Matrix* matrix, const Codes* codes, const int32_t* rows, int first, int count) {
+  context->pool().finish(context->submit([=](Step& step) { pack_codes(step, *matrix, *codes, rows, first, count); }));
 }
 
 // The rest only queue a call, and return its number. What they point to must last until it is finished.
@@ -124,7 +128,7 @@ long headrace_forward(Context* context, const Program* program, const Table* tab
     });
     pass.apply_deferred();
   };
-  return context->submit(forward, rows, encoded_stride(program->most_inputs));
+  return context->submit(forward, rows, program->encoded_size);
 }
 
 long headrace_sample(Context* context, const Sampling* sampling, const Table* table, const Batch* batch) {

@@ -14,9 +14,9 @@ struct LinearOp {
 
 template <class Format>
 void linear(Pass& pass, const LinearOp& op) {
-  const Encoded inputs{pass.encoded, encoded_stride(op.matrix.inputs), pass.encoded_scales};
+  const Encoded inputs{pass.encoded, encoded_stride(op.matrix), pass.encoded_scales};
   pass.for_each_row([&](long row) {
-    inputs.scales[row] = encode_row<Format>(pass.own, op.input[row], op.input.size, op.norm, op.matrix.inputs, inputs[row]);
+    inputs.scales[row] = encode_row<Format>(pass.own, op.input[row], op.input.size, op.norm, op.matrix, op.matrix.order, inputs[row]);
   });
   const Product<Format> product(pass.own, op.matrix, inputs, op.output, op.epilogue);
   const long rows = pass.num_rows(), panels = product.num_panels(), block_rows = product.block_rows(rows);

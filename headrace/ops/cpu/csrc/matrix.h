@@ -12,6 +12,14 @@ namespace headrace {
 
 constexpr int kPanelStrips = 4, kPanelOutputs = kPanelStrips * kLanes;
 
+// The strips of a panel.
+struct Strips {
+  const char* first;
+  long gap;
+
+  const char* operator[](int v) const { return first + v * gap; }
+};
+
 template <class Format>
 struct Packed {
   using Stored = typename Format::Stored;
@@ -21,13 +29,13 @@ struct Packed {
 
   long num_panels() const { return matrix.outputs / kPanelOutputs; }
   long plain_strip_bytes() const { return matrix.inputs / 2 * kPairBytes; }
-  long strip_bytes() const { return matrix.compact ? plain_strip_bytes() / 4 * 3 : plain_strip_bytes(); }
+  long strip_bytes() const { return matrix.is_compact() ? plain_strip_bytes() / 4 * 3 : plain_strip_bytes(); }
   char* strip(long panel, int j) const { return matrix.data + (j * num_panels() + panel) * strip_bytes(); }
   char* strip_of(long output) const { return strip(output / kPanelOutputs, output / kLanes % kPanelStrips); }
 
   // The strip that begins at `output`, from `count` rows of weights. Its other lanes stay zero.
   void write(long output, const float* weights, long count, uint16_t* scratch) const {
-    if (matrix.compact) return write_compact(output, weights, count);
+    if (matrix.is_compact()) return write_compact(output, weights, count);
     char* to = strip_of(output);
     for (long lane = 0; lane < count; lane++) {
       matrix.scales[output + lane] = encode<Format>(weights + lane * matrix.inputs, matrix.inputs, scratch);
@@ -56,7 +64,7 @@ struct Packed {
     char* from = strip_of(output);
     const long lane = output % kLanes;
     for (long i = 0; i < size; i++) {
-      const float value = matrix.compact ? Compact::value(from, lane, i) : Format::value(at(from, lane, i));
+      const float value = matrix.is_compact() ? Compact::value(from, lane, i) : Format::value(at(from, lane, i));
       out[i] = value * matrix.scales[output];
     }
   }
@@ -73,23 +81,6 @@ void pack(Step& step, const Matrix& matrix, const float* weights, long first, lo
     uint16_t* encoded = step.own.halves.reserve(matrix.inputs);
     const long row = strip * kLanes;
     Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, std::min<long>(kLanes, count - row), encoded);
-  });
-}
-
-struct EmbedOp {
-  Rows output;
-  Matrix matrix;
-  float scale;
-};
-
-// Reads embeddings out of a packed matrix, so that tied weights are in memory once.
-template <class Format>
-void embed(Pass& pass, const EmbedOp& op) {
-  pass.for_each_row([&](long row) {
-    float* out = op.output[row];
-    const long id = std::min(pass.row(row).token_id, op.matrix.outputs - 1);
-    Packed<Format>{op.matrix}.read(id, op.output.size, out);
-    for (long i = 0; i < op.output.size; i++) out[i] *= op.scale;
   });
 }
 

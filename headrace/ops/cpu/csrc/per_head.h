@@ -19,7 +19,7 @@ void linear_per_head(Pass& pass, const PerHeadOp& op) {
   const int inputs = op.matrices.inputs, outputs = op.matrices.outputs / op.num_heads;
   const int input_size = op.input.size / op.num_heads, output_size = op.output.size / op.num_heads;
   const long blocks = divide_up(pass.num_rows(), kBlockRows), panels = outputs / kPanelOutputs;
-  const long stride = encoded_stride(inputs);
+  const long stride = encoded_stride(op.matrices);
 
   pass.apply_deferred();
   pass.team.run(op.num_heads * blocks, [&](long task) {
@@ -35,7 +35,7 @@ void linear_per_head(Pass& pass, const PerHeadOp& op) {
       const float* x = op.input[first + row] + head * input_size;
       std::copy_n(x, op.num_passed, op.output[first + row] + head * output_size);
       std::copy(x + op.num_passed, x + input_size, padded);
-      scales[row] = encode<typename Format::Input>(padded, inputs, encoded[row]);
+      scales[row] = encode<Format>(padded, inputs, encoded[row]);
     }
     const Product<Format> product(pass.own, op.matrices, encoded, results, {}, head * panels);
     for (long panel = 0; panel < panels; panel++) product.multiply_panel(panel, 0, rows);

@@ -1,50 +1,19 @@
 // A packed matrix times encoded rows, with the bias, activation or residual after it.
 #pragma once
 
-#include "matrix.h"
-#include "rowwise.h"
-#include "tile.h"
+#include "quantized_product.h"
 
 namespace headrace {
-
-// Rows in the format of a product's input.
-struct Encoded {
-  uint16_t* data;
-  long stride;
-  float* scales;
-
-  uint16_t* operator[](long row) const { return data + row * stride; }
-};
-
-// One more cache line, or rows of 4 KiB would all fall into one cache set.
-inline long encoded_stride(long inputs) { return inputs + 32; }
-
-// Encodes norm(x), of `size` numbers, zero-padded to `inputs`. Returns its scale.
-template <class Format>
-[[gnu::noinline]] float encode_row(Workspace& own, const float* x, int size, Norm norm, int inputs, uint16_t* out) {
-  if (norm || size < inputs) {
-    float* padded = own.floats.reserve(inputs);
-    norm ? rms_norm(x, size, norm, padded) : (void)std::copy_n(x, size, padded);
-    std::fill(padded + size, padded + inputs, 0.0f);
-    x = padded;
-  }
-  return encode<typename Format::Input>(x, inputs, out);
-}
-
-// What becomes of a product, after its bias.
-struct Epilogue {
-  int32_t adds;   // to what the output holds
-  int32_t gated;  // whether strips alternate between gate and up, which `activation` joins
-  Activation activation;
-  float cap;  // results become cap * tanh(x / cap); 0 for none
-};
 
 template <class Format>
 class Product {
  public:
   // Where `matrix` holds several, such as all experts, the one to use begins at `first_panel`.
   Product(Workspace& own, const Matrix& matrix, Encoded inputs, Rows output, Epilogue epilogue, long first_panel = 0)
-      : own_(own), packed_{matrix}, inputs_(inputs), output_(output), epilogue_(epilogue), first_panel_(first_panel) {}
+      : own_(own), packed_{matrix}, inputs_(inputs), first_panel_(first_panel), results_{output, epilogue, nullptr, nullptr, inputs.scales} {
+    if (Format::kScaled || matrix.is_quantized()) results_.scales = matrix.scales + first_panel * kPanelOutputs;
+    if (matrix.bias) results_.bias = matrix.bias + first_panel * kPanelOutputs;
+  }
 
   long num_panels() const { return packed_.num_panels(); }
 
@@ -54,8 +23,12 @@ class Product {
     return round_up(divide_up(rows, divide_up(rows, most_rows)), Format::kTileRows);
   }
 
-  // One panel of the outputs, for `rows` rows from `first` on. It uses the workspace's `halves`.
+  // One panel of the outputs, for `rows` rows from `first` on. It uses the workspace's `halves`,
+  // or for a quantized matrix its `floats`.
   void multiply_panel(long panel, long first, long rows) const {
+    if (packed_.matrix.is_quantized()) {
+      return multiply_quantized(own_, packed_.matrix, first_panel_ + panel, inputs_, first, rows, results_, panel * kPanelOutputs);
+    }
     const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
     for (int strip = 0; strip < kPanelStrips; strip += width) {
       const Strips stored{packed_.strip(first_panel_ + panel, strip), packed_.num_panels() * packed_.strip_bytes()};
@@ -70,15 +43,9 @@ class Product {
   static constexpr long kPrefetchBytes = 768;
   static constexpr int kCompactRows = kRegisters == 32 ? 5 : 4;  // whose sums leave registers for expanding
 
-  struct Strips {
-    const char* operator[](int v) const { return first + v * gap; }
-    const char* first;
-    long gap;
-  };
-
   void multiply_strips(Strips stored, int width, long first, long rows, long column) const {
     const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
-    const bool compact = packed_.matrix.compact;
+    const bool compact = packed_.matrix.is_compact();
     const long passes = compact ? 1 + divide_up(std::max(rows - kCompactRows, 0L), Format::kTileRows)
                                 : divide_up(rows, Format::kTileRows);
     // Several passes share the fetching of the next panel, so memory is busy during all.
@@ -153,40 +120,16 @@ class Product {
 
   template <int R, int V>
   [[gnu::always_inline]] void finish(const Tile<Format, R, V>& tile, long row, long column) const {
-    Floats values[V / 2][R][2];
-    unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[v / 2][r][v % 2] = tile.value(r, v); }); });
-    for (int pair = 0; pair < V / 2; pair++) finish_pair(values[pair], row, R, column + 2 * pair * kLanes);
-  }
-
-  // Two strips of some rows. Not inlined: a copy in each tile would make the build much slower.
-  [[gnu::noinline]] void finish_pair(const Floats (*values)[2], long first, long count, long column) const {
-    const Epilogue epilogue = epilogue_;
-    const float *scales = packed_.matrix.scales, *bias = packed_.matrix.bias, *row_scales = inputs_.scales + first;
-    const long stride = output_.stride, stored = first_panel_ * kPanelOutputs + column;
-    float* out = output_[first] + (epilogue.gated ? column / 2 : column);
-    for (long r = 0; r < count; r++, out += stride) {
-      Floats pair[2];
-      unrolled<2>([&](int v) {
-        pair[v] = values[r][v];
-        if (Format::kScaled) pair[v] *= load<Floats>(scales + stored + v * kLanes) * row_scales[r];
-        if (bias) pair[v] += load<Floats>(bias + stored + v * kLanes);
-        if (epilogue.cap) pair[v] = soft_cap(pair[v], epilogue.cap);
-        if (epilogue.adds) pair[v] += load<Floats>(out + v * kLanes);
-      });
-      if (epilogue.gated) {
-        store(out, activate(pair[0], pair[1], epilogue.activation));
-      } else {
-        unrolled<2>([&](int v) { store(out + v * kLanes, pair[v]); });
-      }
-    }
+    Floats values[R][V];
+    unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[r][v] = tile.value(r, v); }); });
+    for (int v = 0; v < V; v += 2) results_.write(values[0] + v, V, row, R, column + v * kLanes);
   }
 
   Workspace& own_;
   const Packed<Format> packed_;
   const Encoded inputs_;
-  const Rows output_;
-  const Epilogue epilogue_;
   const long first_panel_;
+  Results results_;
 };
 
 }  // namespace headrace

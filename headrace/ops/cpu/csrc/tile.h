@@ -20,11 +20,11 @@ template <int N, class Body>
   unrolled(body, std::make_integer_sequence<int, N>{});
 }
 
-// Calls body(rows) with `rows`, from 1 to Most, as a constant.
-template <int Most, class Body>
+// Calls body(rows) with `rows`, from Least to Most, as a constant.
+template <int Most, int Least = 1, class Body>
 inline void with_rows(int rows, Body body) {
   if (rows == Most) return body(std::integral_constant<int, Most>{});
-  if constexpr (Most > 1) with_rows<Most - 1>(rows, body);
+  if constexpr (Most > Least) with_rows<Most - 1, Least>(rows, body);
 }
 
 template <class Format>

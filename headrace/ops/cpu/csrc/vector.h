@@ -37,6 +37,8 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 inline T load(const void* from) {
@@ -78,6 +80,8 @@ inline Floats high_bfloat16(Words pairs) { return (Floats)(pairs & 0xffff0000u);
 // widen_int8:     reads 2 * kLanes int8 values as int16
 // signed_powers:  turns each byte 8 * s + e into the int8 (-1)^s * 2^e
 // dot_bytes:      for each int16, the sum of the products of its two uint8 in `a` and its two int8 in `b`
+// half_of:        the first or the last kLanes of a vector's 16-bit numbers
+// widen_halves, from_float16, from_int8, store_low_bytes:  convert kLanes numbers
 // any:            whether a comparison held in some lane
 #if defined(__AVX2__)
 inline __m128i powers_table() { return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0); }
@@ -100,6 +104,13 @@ inline Words signed_powers(Words codes) {
   return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, powers_table()), (__m512i)codes);
 }
 inline Words dot_bytes(Words a, Words b) { return (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+inline Halves half_of(Words x, int half) {
+  return (Halves)(half ? _mm512_extracti32x8_epi32((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x));
+}
+inline Words widen_halves(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+inline Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
+inline Floats from_int8(const void* from) { return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+inline void store_low_bytes(void* to, Words x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 inline bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
 
 #elif defined(__AVX2__)
@@ -115,6 +126,16 @@ inline Words signed_powers(Words codes) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(powers_table()), (__m256i)codes);
 }
 inline Words dot_bytes(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+inline Halves half_of(Words x, int half) {
+  return (Halves)(half ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
+}
+inline Words widen_halves(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+inline Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+inline Floats from_int8(const void* from) { return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+inline void store_low_bytes(void* to, Words x) {
+  const Words packed = (Words)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  store(to, packed[0] | uint64_t{packed[4]} << 32);
+}
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
 #else
@@ -129,7 +150,6 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 inline Ints dot_int16(Ints sum, Words a, Words b) {
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 inline Words widen_int8(const void* from) {
   using Narrow = int8_t __attribute__((vector_size(2 * kLanes)));
   return (Words) __builtin_convertvector(load<Narrow>(from), Shorts);
@@ -145,6 +165,21 @@ inline Words signed_powers(Words codes) {
 inline Words dot_bytes(Words a, Words b) {
   const Shorts x = (Shorts)a, y = (Shorts)b;
   return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
+}
+inline Halves half_of(Words x, int half) { return (Halves)((Longs)x)[half]; }
+inline Words widen_halves(Halves x) { return __builtin_convertvector(x, Words); }
+inline Floats from_float16(Halves x) {
+  const Words bits = widen_halves(x), size = bits & 0x7fffu;
+  const Floats value = size < 0x400u ? to_floats((Ints)size) * 0x1p-24f : (Floats)((size << 13) + (112u << 23));
+  return (Floats)((Words)value | (bits & 0x8000u) << 16);
+}
+inline Floats from_int8(const void* from) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  return to_floats(__builtin_convertvector(load<Narrow>(from), Ints));
+}
+inline void store_low_bytes(void* to, Words x) {
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(x, Narrow));
 }
 inline bool any(Ints mask) {
   int32_t bits = 0;
@@ -169,6 +204,38 @@ inline Words look_up_bytes(const void* table, Words indices) {
   return load<Words>(bytes);
 #endif
 }
+
+// dot_quads:        adds the products of each lane's four uint8 in `a` and four int8 in `b` to that lane of `sum`
+// dot_small_quads:  the same, where the sums of either pair fit int16; small_total() then gives the lane's sum
+// Where kBytePairsSaturate, the sum of a pair's two products must fit int16.
+#if defined(__AVX512VNNI__)
+
+constexpr bool kBytePairsSaturate = false;
+inline Ints dot_quads(Ints sum, Words a, Words b) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+inline Ints dot_small_quads(Ints sum, Words a, Words b) { return dot_quads(sum, a, b); }
+inline Ints small_total(Ints sum) { return sum; }
+
+#else
+
+constexpr bool kBytePairsSaturate = true;
+inline Ints dot_quads(Ints sum, Words a, Words b) { return dot_int16(sum, dot_bytes(a, b), Words{} + 0x10001u); }
+#if defined(__AVX2__)
+inline Ints dot_small_quads(Ints sum, Words a, Words b) {
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(dot_bytes(a, b)));  // as in dot_int16()
+  return sum;
+}
+#else
+inline Ints dot_small_quads(Ints sum, Words a, Words b) { return (Ints)((Shorts)sum + (Shorts)dot_bytes(a, b)); }
+#endif
+#if defined(__AVX512BW__)
+inline Ints small_total(Ints sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+#elif defined(__AVX2__)
+inline Ints small_total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+#else
+inline Ints small_total(Ints sum) { return dot_int16(Ints{}, (Words)sum, Words{} + 0x10001u); }
+#endif
+
+#endif
 
 // Adds the products of each lane's two bfloat16 pairs to that lane of `sum`.
 inline Floats dot_bfloat16(Floats sum, Words a, Words b) {

@@ -1,0 +1,103 @@
+// The packed layout of a quantized matrix.
+//
+// Its strips and panels lie as matrix.h says, and a strip is a run of the units of codes.h. The groups'
+// scales, in the checkpoint's own type, and their zero points are [panel][group][kPanelOutputs].
+#pragma once
+
+#include "codes.h"
+#include "matrix.h"
+
+namespace headrace {
+
+// One group of a panel. A weight is (what is read - zero) * scale * its row's scale.
+struct Group {
+  Floats scales[kPanelStrips], zeros[kPanelStrips];
+};
+
+template <class Code>
+struct QuantizedMatrix {
+  const Matrix& matrix;
+
+  long num_units() const { return matrix.inputs / kUnitInputs<Code>; }
+  long strip_bytes() const { return num_units() * Code::kUnitBytes; }
+  long num_panels() const { return matrix.outputs / kPanelOutputs; }
+  Strips strips(long panel) const { return {matrix.data + panel * strip_bytes(), num_panels() * strip_bytes()}; }
+
+  // The strip that begins at `output`. Lane i takes row rows[i] of `codes`.
+  void write(long output, const Codes& codes, const int32_t* rows) const {
+    char* unit = const_cast<char*>(strips(output / kPanelOutputs)[output / kLanes % kPanelStrips]);
+    for (long offset = 0; offset < codes.row_bytes; offset += 4, unit += Code::kUnitBytes) {
+      uint32_t words[kLanes] = {};
+      const long bytes = codes.row_bytes - offset;
+      for (int lane = 0; lane < kLanes; lane++) {
+        const char* from = codes.data + rows[lane] * codes.stride + offset;
+        bytes >= 4 ? std::memcpy(words + lane, from, 4) : std::memcpy(words + lane, from, bytes);
+      }
+      Code::write(unit, load<Words>(words));
+    }
+  }
+
+  void read_row(long output, long size, float* out) const {
+    constexpr int kStepInputs = Code::Dot::kStepInputs;
+    const long panel = output / kPanelOutputs, strip = output / kLanes % kPanelStrips, lane = output % kLanes;
+    const char* unit = strips(panel)[strip];
+    Group group;
+    for (long column = 0; column < matrix.inputs; unit += Code::kUnitBytes) {
+      if (column % kLeastSpan == 0) read_group(panel, column, group);
+      const float zero = group.zeros[strip][lane], scale = group.scales[strip][lane] * matrix.scales[output];
+      for (int step = 0; step < Code::kSteps; step++) {
+        const uint32_t word = Code::read(unit, step)[lane];
+        for (int i = 0; i < kStepInputs; i++, column++) {
+          const float value = kStepInputs == 1 ? load<float>(&word) : (word >> (8 * i)) & 255;
+          const long input = matrix.order ? matrix.order[column] : column;
+          if (input < size) out[input] = (value - zero) * scale * Code::kFactor;
+        }
+      }
+    }
+  }
+
+  // The group that has this column.
+  void read_group(long panel, uint32_t column, Group& group) const {
+    const long first = (panel * matrix.num_groups + (matrix.group_size ? column / matrix.group_size : 0)) * kPanelOutputs;
+    read_scales(first, group.scales);
+    for (int v = 0; v < kPanelStrips; v++) {
+      group.zeros[v] = splat(Code::kOffset);
+      if (matrix.zeros) group.zeros[v] += from_int8(matrix.zeros + first + v * kLanes);
+    }
+    if (matrix.zeros) fetch_line(matrix.zeros + first + kGroupsAhead * kPanelOutputs);
+  }
+
+ private:
+  static constexpr long kGroupsAhead = 16;
+
+  void read_scales(long first, Floats* scales) const {
+    const auto convert = [&](long bytes, auto read) {
+      const char* from = matrix.group_scales + first * bytes;
+      for (int v = 0; v < kPanelStrips; v++) scales[v] = read(from + v * kLanes * bytes, v);
+      for (long line = 0; line < kPanelOutputs * bytes; line += 64) fetch_line(from + kGroupsAhead * kPanelOutputs * bytes + line);
+    };
+    switch (matrix.scale_type) {
+      case kNoScales:
+        return (void)std::fill_n(scales, kPanelStrips, splat(1.0f));
+      case kFloat32Scales:
+        return convert(4, [](const char* from, int) { return load<Floats>(from); });
+      case kFloat16Scales:
+        return convert(2, [](const char* from, int) { return from_float16(load<Halves>(from)); });
+      case kBfloat16Scales:
+        return convert(2, [](const char* from, int) { return low_bfloat16(widen_halves(load<Halves>(from))); });
+      case kFp8Scales:
+        return convert(1, [](const char* from, int v) { return (Floats)Fp8Code::read(from - v * kLanes, v) * Fp8Code::kFactor; });
+    }
+  }
+};
+
+// Packs `count` outputs from `first` on, both multiples of kLanes. Output first + i is row rows[i] of `codes`.
+inline void pack_codes(Step& step, const Matrix& matrix, const Codes& codes, const int32_t* rows, long first, long count) {
+  step.team.run(count / kLanes, [&](long strip) {
+    with_code(matrix.storage, [&](auto code) {
+      QuantizedMatrix<decltype(code)>{matrix}.write(first + strip * kLanes, codes, rows + strip * kLanes);
+    });
+  });
+}
+
+}  // namespace headrace
