@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.models.files import has_weights
+from headrace.models.files import has_weights, read_scheme
+from headrace.models.formats.scheme import choose_rounding
 from headrace.models.kinds import check_kind
 from headrace.models.overrides import with_overrides
 from headrace.protocol.errors import StartupError
@@ -15,6 +16,9 @@ def check_configs(settings: Settings, folders: dict[str, Path]) -> None:
 
     torch takes seconds to import, so models that are all here are left to their loading.
     """
+    quantize = settings.quantize
+    if "model" in folders:
+        quantize = choose_rounding(read_scheme(folders["model"]), settings.quantization, quantize)
     if all(map(has_weights, folders.values())) and not settings.hf_overrides:
         return
     from headrace.engine.config import EngineConfig
@@ -22,6 +26,7 @@ def check_configs(settings: Settings, folders: dict[str, Path]) -> None:
     from headrace.models.loading import check_draft_model, check_model
 
     config = EngineConfig(**settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True))
+    config = replace(config, quantize=quantize)
     for name, folder in folders.items():
         subject = f"--{name.replace('_', '-')} {getattr(settings, name)}"
         if name == "model":

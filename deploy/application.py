@@ -42,6 +42,7 @@ _OF_THE_MODEL = {
     "hf_overrides",
     "tokenizer",
     "quantize",
+    "quantization",
     "max_model_len",
     "kv_cache_tokens",
     "kv_cache_dtype",

@@ -137,7 +137,9 @@ class Settings(BaseSettings):
     dtype: Dtype = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
     quantize: Literal["int8", "fp8", "int4"] | None = None
-    """Converts the weights at load, which saves memory and speeds up decoding. cpu back end only."""
+    """Rounds the plain weights at load, which saves memory and speeds up decoding."""
+    quantization: str | None = None
+    """vLLM's flag, never needed. It names the checkpoint's method; fp8 on a plain one is --quantize fp8."""
     repeatable: bool = False
     """On a GPU, matrix products that the batch cannot change. The cpu back end always has them."""
     cpu_variant: Literal["auto", "portable", "avx2", "avx512_bw", "avx512", "avx512_bf16"] = "auto"

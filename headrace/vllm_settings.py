@@ -108,7 +108,6 @@ _LIMITED_VALUES = {
     "num_gpu_blocks_override": Limit("use --kv-cache-tokens"),
     "pipeline_parallel_size": Limit("use --tensor-parallel-size", ("1",)),
     "pooler_config": Limit("pooling follows from the model's sentence-transformers files"),
-    "quantization": Limit("there is only --quantize int8, at load, on CPUs", ("none",)),
     "response_role": Limit("replies have the role assistant", ("assistant",)),
     "root_path": Limit(_BEHIND_A_PROXY),
     "runner": Limit(_OTHER_MODELS, ("auto", "generate")),

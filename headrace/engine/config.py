@@ -12,6 +12,7 @@ class EngineConfig:
     device: str = "cpu"
     dtype: str = "auto"
     quantize: str | None = None
+    quantization: str | None = None
     cpu_variant: str = "auto"
     threads: int = field(default_factory=lambda: os.cpu_count() or 1)
     max_model_len: int | None = None

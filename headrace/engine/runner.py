@@ -16,7 +16,7 @@ from headrace.engine.drafter import DRAFT_ROWS
 from headrace.engine.sampler import SlotContent
 from headrace.engine.sizing import CacheShape
 from headrace.models.files import fetch_model, fetch_tokenizer, fingerprint, fingerprint_aliases
-from headrace.models.loading import Model, check_draft_model, load_model
+from headrace.models.loading import Model, check_draft_model, load_model, with_rounding
 from headrace.ops.batch import Batch, Masks
 from headrace.ops.cuda import sizing
 from headrace.ops.table import RECURRENT, Retention, SlotTable
@@ -45,6 +45,7 @@ class Runner:
     def __init__(self, folder: Path, config: EngineConfig, ranks: "Ranks | None" = None) -> None:
         if config.kv_cache_tokens and config.kv_cache_tokens < BLOCK_SIZE:
             raise StartupError(f"--kv-cache-tokens must be at least {BLOCK_SIZE}, the size of a block.")
+        config = with_rounding(folder, config)
         model = self.model = load_model(folder, config, ranks)
         self.draft_model = _load_draft_model(config)
         self.backend, self.device, self._ranks = model.network.backend, model.network.backend.device, ranks

@@ -20,6 +20,8 @@ from headrace.ops.reference.weights import Experts
 class BlankCheckpoint(Checkpoint):
     """Has every tensor that is asked for. Vectors are ones, and the others have no values."""
 
+    scheme = None
+
     def __init__(self) -> None:
         pass
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from headrace.models.files import weight_files
+from headrace.models.files import read_scheme, weight_files
+from headrace.models.formats.scheme import Scheme
 from headrace.protocol.errors import StartupError
 
 _PREFIXES = (
@@ -21,6 +22,20 @@ _PREFIXES = (
 )
 _FIRST_TENSOR = "layers.0.input_layernorm.weight"
 _MOST_MAPPED_BYTES = 64 << 20
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_DTYPES = {
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+}
 
 Index = tuple[int | slice, ...]
 
@@ -44,6 +59,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        return read_scheme(self._folder)
+
     def find(self, name: str) -> str:
         """The stored name of a tensor that is `name` in a bare text model, or of its `lm_head.weight`."""
         stored = (prefix + name for prefix in self._prefixes if prefix + name in self._files)
@@ -62,16 +81,27 @@ class Checkpoint:
         """None if there is no such tensor."""
         return tuple(self._open(name).get_slice(name).get_shape()) if name in self._files else None
 
+    def dtype(self, name: str) -> str:
+        stored = str(self._open(name).get_slice(name).get_dtype())
+        return _DTYPES.get(stored, stored)
+
     def read(self, name: str, *shape: int, part: Index = ()) -> torch.Tensor:
         """Reads no more than `part`. The kernels trust the config's sizes, so `shape` is checked."""
+        if name in self and (dtype := self.dtype(name)) not in FLOATS:
+            cause = "only matrices can be quantized" if self.scheme else "the config names no quantization"
+            raise StartupError(f"Tensor {name} is {dtype}, but {cause}.")
+        return self.read_raw(name, *shape, part=part)
+
+    def read_raw(self, name: str, *shape: int, part: Index = ()) -> torch.Tensor:
+        """Of any dtype. One-byte numbers come as uint8, since a GPU has few operations on float8."""
         if (stored_shape := self.shape(name)) is None:
             raise StartupError(f"The weights in {self._folder} have no tensor {name}.")
         if stored_shape != shape:
             raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {shape}.")
         file = self._open(name)
-        tensor = _unquantized(name, file.get_slice(name)[part] if part else file.get_tensor(name))
+        tensor: torch.Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)
         self._mapped_bytes += tensor.nbytes
-        return tensor.contiguous()
+        return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).contiguous()
 
     def _open(self, name: str) -> Any:
         """The tensor's file. Opening one parses its whole header, but pages stay mapped while it is open."""
@@ -81,16 +111,10 @@ class Checkpoint:
         return self._open_file
 
 
-def _unquantized(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_floating_point() or tensor.itemsize == 1:
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        raise StartupError(f"Tensor {name} is {dtype}; Headrace needs unquantized weights.")
-    return tensor
-
-
 def load_pretrained(kind: Any, folder: Path, device: str, dtype: str, **options: Any) -> Any:
     """A whole transformers model of the auto class `kind`."""
-    Checkpoint(folder)  # for its plainer account of a damaged file
+    if scheme := Checkpoint(folder).scheme:  # it also gives a plainer account of a damaged file
+        raise StartupError(f"{folder} is quantized with {scheme.method}, which only the fused decoder reads.")
     try:
         model, report = kind.from_pretrained(
             folder,

@@ -147,10 +147,12 @@ def _vocabulary_matrices(source: Source) -> tuple[str, str]:
     """The embedding's name and the head's. Tied ones may be under either; two that differ are untied."""
     if not source.config.tie_word_embeddings:
         return "embed_tokens", "lm_head"
-    if "lm_head.weight" not in source:
+    if not source.has_matrix("lm_head"):
         return "embed_tokens", "embed_tokens"
-    if "embed_tokens.weight" not in source:
+    if not source.has_matrix("embed_tokens"):
         return "lm_head", "lm_head"
+    if source.is_quantized("embed_tokens") or source.is_quantized("lm_head"):
+        return "embed_tokens", "lm_head"
     shape = source.config.vocab_size, source.config.hidden_size
     embedding, head = source.read("embed_tokens.weight", *shape), source.read("lm_head.weight", *shape)
     return "embed_tokens", "embed_tokens" if head.is_meta or embedding.equal(head) else "lm_head"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headrace.models.digests import content_digest, named_digest
+from headrace.models.formats.scheme import SIDE_FILES, Scheme, parse_scheme
 from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -39,13 +40,6 @@ _OLDER_VOCABULARIES = (  # transformers builds a tokenizer from these
     "vocab.txt",
 )
 _VOCABULARIES = ("tokenizer.json", *_OLDER_VOCABULARIES)
-_QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
-# Early versions of these tools left config.json as it was.
-_QUANTIZATION_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTED_MODULES = ("Dense", "LayerNorm")
@@ -89,7 +83,7 @@ def _download_model(model: str, revision: str | None, weights: bool, code: bool)
     snapshot = _open_snapshot(model, revision)
     folder = snapshot.folder
     if not has_weights(folder):
-        snapshot.fetch_optional(_QUANTIZATION_FILES)
+        snapshot.fetch_optional(SIDE_FILES)
     _check_supported(model, folder)
     config = read_json(folder / "config.json")
     image_configs = _IMAGE_CONFIGS if "vision_config" in config else ()
@@ -185,26 +179,13 @@ def _check_supported(model: str, folder: Path) -> None:
         raise StartupError(
             f"Model {model!r} is an encoder-decoder ({config.get('model_type')}); Headrace runs decoders."
         )
-    if method := _quantization_method(folder, config):
-        raise StartupError(
-            f"Model {model!r} is quantized with {method}, which Headrace does not support yet."
-        )
+    read_scheme(folder, model)
 
 
-def _quantization_method(folder: Path, config: dict[str, Any]) -> str | None:
-    parts = (config, config.get("text_config") or {})
-    stated = [("", part.get(field)) for part in parts for field in _QUANTIZATION_FIELDS]
-    stated += [(tool, read_json(folder / name)) for name, tool in _QUANTIZATION_FILES.items()]
-    for tool, fields in stated:
-        if fields and isinstance(fields, dict):
-            method = (
-                fields.get("quant_method")
-                or tool
-                or ("mlx" if "group_size" in fields else "an unknown method")
-            )
-            algorithm = (fields.get("quantization") or fields).get("quant_algo")
-            return f"{method} ({algorithm})" if algorithm else str(method)
-    return None
+def read_scheme(folder: Path, model: str | None = None) -> Scheme | None:
+    """How its weights are quantized. Refuses a scheme that cannot be read."""
+    config = read_json(folder / "config.json")
+    return parse_scheme(model or str(folder), config, lambda name: read_json(folder / name))
 
 
 def is_encoder_half(config: dict[str, Any]) -> bool:
@@ -314,9 +295,10 @@ def _identifying_files(folder: Path, tokenizer: Path | None, older_vocabulary: l
     vocabulary = [source if source.is_file() else source / "tokenizer.json"]
     if not vocabulary[0].exists():
         vocabulary = [source / name for name in older_vocabulary]
-    return [
-        file for file in (*_own_weight_files(folder), folder / "config.json", *vocabulary) if file.exists()
-    ]
+    configs = [folder / "config.json"]
+    if (scheme := read_scheme(folder)) and scheme.side_file:
+        configs.append(folder / scheme.side_file)
+    return [file for file in (*_own_weight_files(folder), *configs, *vocabulary) if file.exists()]
 
 
 def _combine(digest: Callable[[Path], str], files: list[Path], quantize: str | None) -> str:

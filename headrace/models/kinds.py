@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from headrace.models.files import is_in_hub_cache, model_name, read_json
+from headrace.models.files import is_in_hub_cache, model_name, read_json, read_scheme
 from headrace.models.modules import read_model_settings, read_modules, read_text_config
 from headrace.protocol.errors import StartupError
 
@@ -28,6 +28,10 @@ _KINDS_OF_SETTING = {
 
 def check_kind(setting: str, source: str, folder: Path) -> None:
     """`source` is the value of `setting`, and `folder` has at least its configs."""
+    if setting in ("embedding_model", "rerank_model") and (scheme := read_scheme(folder)):
+        raise StartupError(
+            f"--{setting.replace('_', '-')} {source} is quantized with {scheme.method}; use a plain one."
+        )
     kind = _kind_of(folder)
     if kind in _KINDS_OF_SETTING[setting]:
         return

@@ -1,7 +1,7 @@
 """From a model's folder to its weights on a back end."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,8 @@ from headrace.models.config import (
 )
 from headrace.models.decoder import Decoder
 from headrace.models.families import load_decoder
-from headrace.models.files import weight_files
+from headrace.models.files import read_scheme, weight_files
+from headrace.models.formats.scheme import choose_rounding
 from headrace.models.rotary import short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.models.source import Source
@@ -52,11 +53,17 @@ class Model:
         return self.weight_bytes / self.sparsity.weights_read(math.inf)
 
 
+def with_rounding(folder: Path, config: "EngineConfig") -> "EngineConfig":
+    """`quantization` is checked against this model, and what it asks for goes into `quantize`."""
+    quantize = choose_rounding(read_scheme(folder), config.quantization, config.quantize)
+    return replace(config, quantize=quantize, quantization=None)
+
+
 def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = None) -> Model:
     description = read_config(folder, config.trust_remote_code)
     max_model_len = choose_context(description, config.max_model_len)
     if ranks:
-        check_divisible(description, ranks.size)
+        _check_ranks(folder, description, ranks.size)
     network = (
         _load_fused(folder, description, config, max_model_len, ranks)
         if ranks or _runs_fused(description, config)
@@ -78,7 +85,7 @@ def check_model(folder: Path, config: "EngineConfig", num_ranks: int = 1) -> Non
     description = read_config(folder, config.trust_remote_code)
     max_model_len = choose_context(description, config.max_model_len)
     if num_ranks > 1:
-        check_divisible(description, num_ranks)
+        _check_ranks(folder, description, num_ranks)
     if _runs_fused(description, config):
         build_blank(description, mtp=config.mtp)
     else:
@@ -107,6 +114,13 @@ def check_divisible(model: Config, num_ranks: int) -> None:
     if not is_fused(model):
         raise StartupError(f"--tensor-parallel needs the fused decoder, which cannot run {model.model_type}.")
     build_blank(model, Shard(0, num_ranks))
+
+
+def _check_ranks(folder: Path, model: Config, num_ranks: int) -> None:
+    check_divisible(model, num_ranks)
+    # Each expert's share would have other groups, and one kernel multiplies them all.
+    if (scheme := read_scheme(folder)) and scheme.has_act_order and build_blank(model).sparsity != DENSE:
+        raise StartupError("--tensor-parallel cannot divide experts that are quantized in act-order.")
 
 
 def _load_fused(
@@ -144,6 +158,11 @@ def _load_fused(
 
 def _config_for_adapter(folder: Path, config: "EngineConfig") -> Config:
     model = read_whole_config(folder, config.trust_remote_code)
+    if scheme := read_scheme(folder):
+        raise StartupError(
+            f"Weights quantized with {scheme.method} need the fused decoder; "
+            f"this {model.model_type} model runs on transformers."
+        )
     flags = {
         "--mtp": config.mtp,
         f"--quantize {config.quantize}": config.quantize,

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.models.files import model_name, read_json
+from headrace.models.formats.scheme import CONFIG_FIELDS
 from headrace.protocol.errors import StartupError
 
 Json = dict[str, Any]
@@ -19,7 +20,7 @@ ROTARY_FIELDS = ("rope_parameters", "rope_scaling", "rope_theta")
 # The rotary parameters that belong to the weights, whatever the scaling.
 _UNSCALED_PARAMETERS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _POSITIVE_PARAMETERS = ("rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings")
-_OF_THE_FILES = ("auto_map", "quantization_config", "transformers_weights")
+_OF_THE_FILES = ("auto_map", *CONFIG_FIELDS, "transformers_weights")
 
 
 def with_overrides(folder: Path, overrides: Json) -> Path:

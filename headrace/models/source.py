@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.models.checkpoint import Checkpoint, Index
 from headrace.models.formats.rounding import quantize
+from headrace.models.formats.stored import ALL, Stored
 from headrace.models.rotary import rotary_table, short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.ops.interface import Backend
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from headrace.models.config import Config
 
 _ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
-_ALL = slice(None)
 
 
 def read_activation(config: "Config") -> Activation | None:
@@ -78,11 +78,15 @@ class Source:
     def read(self, name: str, *shape: int, part: Index = ()) -> Tensor:
         return self.checkpoint.read(self.stored_name(name), *shape, part=part)
 
-    def weight(
-        self, name: str, outputs: int, inputs: int, rows: slice = _ALL, columns: slice = _ALL
-    ) -> Weight:
+    def has_matrix(self, name: str) -> bool:
+        return Stored(self.checkpoint, self.prefix + name).exists
+
+    def is_quantized(self, name: str) -> bool:
+        return Stored(self.checkpoint, self.prefix + name).is_quantized
+
+    def weight(self, name: str, outputs: int, inputs: int, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """A part of the matrix of the module `name`, or of this one, in the checkpoint's format."""
-        return self.read(f"{name}.weight".lstrip("."), outputs, inputs, part=(rows, columns))
+        return Stored(self.checkpoint, (self.prefix + name).rstrip("."), outputs, inputs, rows).load(columns)
 
     def expert_weight(
         self,
@@ -95,12 +99,13 @@ class Source:
     ) -> Weight:
         """A part of one matrix in a stack of `shape`, [experts, outputs, inputs].
 
-        `is_transposed`: without quantization, it is stored as [experts, inputs, outputs].
+        `is_transposed`: its plain tensor is stored as [experts, inputs, outputs].
         """
         count, outputs, inputs = shape
-        if is_transposed:
-            return self.read(name, count, inputs, outputs, part=(number, columns, rows)).T.contiguous()
-        return self.read(name, *shape, part=(number, rows, columns))
+        stored = Stored(
+            self.checkpoint, self.prefix + name, outputs, inputs, rows, count, number, is_transposed
+        )
+        return stored.load(columns)
 
     def norm(self, name: str, size: int | None = None, epsilon: float | None = None) -> Weights:
         weight = self.read(f"{name}.weight", size or self.config.hidden_size)
@@ -110,7 +115,7 @@ class Source:
         return self.backend.load_norm(weight, epsilon or self.config.rms_norm_eps * self.epsilon_factor)
 
     def projection(
-        self, name: str, outputs: int, inputs: int, rows: slice = _ALL, bias: bool = False
+        self, name: str, outputs: int, inputs: int, rows: slice = ALL, bias: bool = False
     ) -> Projection:
         weight = self.weight(name, outputs, inputs, rows)
         return Projection(weight, self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None)

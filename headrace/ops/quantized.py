@@ -82,6 +82,12 @@ class Quantized:
         start, stop, _ = inputs.indices(self.shape[-1])
         if (start, stop) == (0, self.shape[-1]):
             return self
+        size, per_byte = self.group_size or 1, 8 // self.code.bits
+        if self.order is None and start % size == start % per_byte == stop % per_byte == 0:
+            groups = slice(start // size, -(-stop // size))
+            spans = {"codes": slice(start // per_byte, stop // per_byte), "scales": groups, "zeros": groups}
+            parts = {name: each[:, spans[name]] for name, each in self.tensors().items() if name in spans}
+            return replace(self._with(parts), num_inputs=stop - start).map(Tensor.contiguous)
         codes, columns = self.unpacked(), torch.arange(start, stop, device=self.codes.device)
         if self.order is not None:
             columns = self.order.argsort(stable=True)[start:stop]

@@ -65,6 +65,10 @@ def test_a_command_line_means_the_same(line, expected):
     assert parse(line).model_dump() == Settings(**expected).model_dump()
 
 
+def test_the_checkpoints_method_may_be_named():
+    assert parse("-q awq_marlin").quantization == "awq_marlin"
+
+
 def test_a_harmless_flag_is_named_in_a_warning(caplog):
     assert parse("--enforce-eager --swap-space 4 --limit-mm-per-prompt.image 2") == parse("")
     assert all(flag in caplog.text for flag in ("--enforce-eager", "--swap-space", "--limit-mm-per-prompt"))
@@ -74,7 +78,6 @@ def test_a_harmless_flag_is_named_in_a_warning(caplog):
     ("line", "cause"),
     [
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching is not supported"),
-        ("-q awq", "--quantization is not supported with that value"),
         ("--kv-cache-dtype fp8_e5m2", "`kv_cache_dtype` must be auto, fp8 or fp8_e4m3, not fp8_e5m2"),
         ("-pp 2", "--pipeline-parallel-size"),
         ("--enable-lora", "--enable-lora is not supported"),

@@ -14,12 +14,12 @@ DEEPSEEK_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 QWEN_NAMES = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
-def save_with_head(folder, name, agrees=False):
+def save_with_head(folder, name, agrees=False, **changes):
     """transformers saves no head, so it saves one more layer, which then gets a published head's names.
 
     With `agrees` the layers change the embedding only a little, so the head often guesses the model's token.
     """
-    shape, is_qwen = dict(SHAPES[name]), name.startswith("qwen")
+    shape, is_qwen = SHAPES[name] | changes, name.startswith("qwen")
     last = shape.get("num_hidden_layers", 2)
     if is_qwen:
         shape["layer_types"] = [*shape["layer_types"], "full_attention"]

@@ -9,7 +9,7 @@ from headrace.actors import downloads
 from headrace.deploy.models import locate_models
 from headrace.models.blank import build_blank
 from headrace.models.config import read_config
-from headrace.models.files import fetch_model
+from headrace.models.files import fetch_model, read_scheme
 from headrace.models.loading import check_model
 from headrace.protocol.errors import StartupError
 from headrace.settings import load_settings
@@ -20,11 +20,13 @@ from tests.tiny_models import TINY_LLAMA
 
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 HYBRID = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+ACT_ORDER = {"quantization_config": {"quant_method": "gptq", "desc_act": True}}
 QUANTIZED = {
     "Qwen--Qwen3-30B-A3B-FP8": "fp8",
     "deepseek-ai--DeepSeek-V3": "fp8",
-    "nvidia--Gemma-4-31B-IT-NVFP4": r"modelopt \(NVFP4\)",
-    "nvidia--Llama-3.1-70B-Instruct-FP8": r"modelopt \(FP8\)",
+    "nvidia--Gemma-4-31B-IT-NVFP4": "modelopt",
+    "nvidia--Llama-3.1-70B-Instruct-FP8": "modelopt",
     "openai--gpt-oss-20b": "mxfp4",
 }
 STARTS = {
@@ -50,9 +52,16 @@ def assert_refused_early(hub, start, message, **settings):
         (model(model_type="unheard-of"), {}, "knows the model_type 'unheard-of' in config.json"),
         (model(model_type="own", auto_map={}), {}, "--trust-remote-code"),
         (model(model_type="vit"), {}, "transformers builds no causal language model of it"),
-        (model(text_config={"quantization_config": {"quant_method": "fp8"}}), {}, "quantized with fp8"),
+        (model(text_config={"quantization_config": {"quant_method": "hqq"}}), {}, "quantized with hqq"),
         (model(quantization={"group_size": 64, "bits": 4}), {}, "quantized with mlx"),
-        (model() | {"quantize_config.json": {"bits": 4}}, {}, "quantized with gptq"),
+        (model() | {"quantize_config.json": {"bits": 3}}, {}, r"quantized with gptq \(bits 3\)"),
+        (model(model_type="phi", **FP8), {}, "quantized with fp8 need the fused decoder"),
+        (model(**FP8), {"backend": "transformers"}, "quantized with fp8 need the fused decoder"),
+        (model(**FP8), {"quantization": "awq"}, "awq is not the checkpoint's method, fp8"),
+        (model(), {"quantization": "awq"}, "this one is not quantized"),
+        (model(), {"quantization": "fp8", "quantize": "int8"}, "either --quantization fp8 or --quantize"),
+        (model(model_type="phi"), {"quantization": "fp8"}, "--quantize fp8 needs the fused decoder"),
+        (model(model_type="mixtral", **ACT_ORDER), {"tensor_parallel": 2}, "cannot divide experts"),
         (model(model_type="bloom"), {}, "its attention cannot be replaced"),
         (model(model_type="mamba"), {}, "it has linear_attention layers"),
         (model(model_type="lfm2", layer_types=["conv", "full_attention"]), {}, "it has conv layers"),
@@ -110,16 +119,19 @@ def test_an_embedding_model(hub):
     assert_refused_early(hub, embedder, f"--embedding-model {REPO}: Neither", embedding_model=REPO)
 
 
+@pytest.mark.parametrize("kind", ["embedding", "rerank"])
+def test_a_quantized_encoder(hub, kind):
+    hub.commit(model(**FP8))
+    download = downloads.download_for_embedder if kind == "embedding" else downloads.download_for_reranker
+    message = f"--{kind}-model {REPO} is quantized with fp8"
+    assert_refused_early(hub, lambda each: asyncio.run(download(each)), message, **{f"{kind}_model": REPO})
+
+
 @pytest.mark.parametrize("name", config_names())
-def test_a_real_config_builds_or_is_refused_as_quantized(tmp_path, name):
+def test_a_real_config_builds(tmp_path, name):
     copy_configs(name, tmp_path)
     stated = json.loads((tmp_path / "config.json").read_text())
-    if name in QUANTIZED:
-        with pytest.raises(StartupError, match=f"is quantized with {QUANTIZED[name]}, which"):
-            fetch_model(str(tmp_path), weights=False)
-        stated.pop("quantization_config", None)
-        (tmp_path / "config.json").write_text(json.dumps(stated))
-        (tmp_path / "hf_quant_config.json").unlink(missing_ok=True)
+    assert getattr(read_scheme(tmp_path), "method", None) == QUANTIZED.get(name)
     check_model(fetch_model(str(tmp_path), weights=False), engine_config(), num_ranks=2)
     decoder = build_blank(read_config(tmp_path))
     assert len(decoder.layers) == stated.get("text_config", stated)["num_hidden_layers"]

@@ -265,7 +265,7 @@ def test_a_cached_commit_that_the_hub_has_lost(hub):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (MODEL | {"config.json": {"quantization_config": {"quant_method": "awq"}}}, "quantized with awq"),
+        (MODEL | {"config.json": {"quantization_config": {"quant_method": "hqq"}}}, "quantized with hqq"),
         ({"adapter_config.json": {}, "model.safetensors": "weights"}, "is a LoRA adapter"),
         (MODEL | {"modules.json": [{"path": "1_LSTM"}]}, "has a LSTM module in 1_LSTM"),
         (MODEL | {"modules.json": [{"path": "../1_Pooling"}]}, "leads out of its folder"),

@@ -116,9 +116,7 @@ def test_a_download_that_was_cut_short(folder):
         ({"model_type": "gpt2"}, "have no tensor"),
         ({"model_type": "unheard-of"}, "unheard-of"),
         ({"model_type": "t5", "is_encoder_decoder": True}, r"encoder-decoder \(t5\)"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized with fp8"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         (
             {"hidden_act": "gelu", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
             "dynamic rotary",

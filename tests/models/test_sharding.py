@@ -33,9 +33,13 @@ def test_a_rank_reads_its_share_and_no_more(tmp_path, monkeypatch, name):
         for name, each in load_file(save_tiny_model(tmp_path, **SHAPES[name]) / "model.safetensors").items()
     }
     sizes_read = Counter()
-    monkeypatch.setattr(
-        checkpoint, "_unquantized", lambda name, read: sizes_read.update({name: read.numel()}) or read
-    )
+    read_raw = checkpoint.Checkpoint.read_raw
+
+    def counting(self, name, *shape, part=()):
+        sizes_read[name] += (tensor := read_raw(self, name, *shape, part=part)).numel()
+        return tensor
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "read_raw", counting)
     load_rank(tmp_path, 1)
     for name, size in sizes.items():
         if any(part in name for part in WHOLE):

@@ -30,7 +30,7 @@ def _load_layer(layer: Source) -> Layer:
     )
 
     # transformers can also save the names that it has in memory.
-    is_as_published = "router.weight" not in mlp
+    is_as_published = not mlp.has_matrix("router")
     router = load_router(
         mlp.under("router.layer" if is_as_published else "router"), count, config.num_experts_per_tok
     )

@@ -16,7 +16,7 @@ def _load_layer(layer: Source) -> Layer:
     attention = load_attention(layer, layer.rotary(), window=layer.window())
 
     # transformers can also save the names that it has in memory.
-    is_as_published = "mlp.gate.weight" not in layer
+    is_as_published = not layer.has_matrix("mlp.gate")
     mlp = layer.under("block_sparse_moe" if is_as_published else "mlp")
     router = load_router(mlp.under("gate"), config.num_local_experts, config.num_experts_per_tok)
     read = split_experts(mlp.under("experts"), gate="w1", up="w3", down="w2") if is_as_published else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.ops.quantized import Code, Quantized, Weight, pack, stack
+from headrace.ops.quantized import Code, Quantized, Weight, pack
 
 INT4_GROUP = 64
 _WEIGHTS_AT_A_TIME = 1 << 19  # in float32 they stay in the cache, and need little spare memory
@@ -19,8 +19,11 @@ def quantize(weight: Weight, method: str | None, is_vocabulary: bool = False) ->
     if method is None or isinstance(weight, Quantized) or weight.is_meta:
         return weight
     round_rows = _METHODS["int8" if is_vocabulary and method == "int4" else method]
-    chunks = weight.split(max(_WEIGHTS_AT_A_TIME // weight.shape[1], 1) if weight.is_cpu else 4096)
-    (whole,) = stack([round_rows(chunk.float()) for chunk in chunks])
+    step = max(_WEIGHTS_AT_A_TIME // weight.shape[1], 1) if weight.is_cpu else 4096
+    whole = round_rows(weight[:1].float()).map(lambda each: each.new_empty(len(weight), *each.shape[1:]))
+    for start in range(0, len(weight), step):
+        for name, rows in round_rows(weight[start : start + step].float()).tensors().items():
+            getattr(whole, name)[start : start + step] = rows
     return whole
 
 

@@ -12,6 +12,8 @@ from transformers.initialization import no_init_weights
 
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Config, read_whole_config
+from headrace.models.formats.stored import Stored
+from headrace.ops.quantized import dense
 
 
 class Tower:
@@ -22,18 +24,22 @@ class Tower:
 
     def module(self, prefix: str, class_name: str, *configs: Config) -> Any:
         """An instance of that class of the model's code, with the weights under `prefix`."""
-        model_type, checkpoint = self.config.model_type, self._checkpoint
+        model_type = self.config.model_type
         code = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
         with no_init_weights():  # the meta device would also lose the rotary frequencies, which no file has
             module = getattr(code, class_name)(*configs)
         weights = {
-            name: checkpoint.read(checkpoint.find(f"{prefix}.{name}"), *blank.shape).to(
-                self._device, self.dtype, copy=True
-            )
+            name: self._read(f"{prefix}.{name}", *blank.shape).to(self._device, self.dtype, copy=True)
             for name, blank in module.state_dict().items()
         }
         module.load_state_dict(weights, assign=True)
         return module.to(self._device).eval()
+
+    def _read(self, name: str, *shape: int) -> torch.Tensor:
+        """transformers' modules multiply plain tensors, so a quantized matrix is expanded."""
+        if name.endswith(".weight") and len(shape) == 2:
+            return dense(Stored(self._checkpoint, name.removesuffix(".weight"), shape[0], shape[1]).load())
+        return self._checkpoint.read(self._checkpoint.find(name), *shape)
 
     def pixels(
         self, image: Image.Image, mean: Sequence[float] | float = 0, deviation: Sequence[float] | float = 1

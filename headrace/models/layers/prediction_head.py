@@ -59,7 +59,7 @@ def load_prediction_head(
     """None unless it is wanted."""
     if not source.wants_prediction_head:
         return None
-    if f"{names.join}.weight" not in source:
+    if not source.has_matrix(names.join):
         raise StartupError(
             f"--mtp needs a prediction head, and the weights have no {source.prefix}{names.join}.weight."
         )

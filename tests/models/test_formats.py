@@ -1,0 +1,239 @@
+"""Quantized checkpoints, against their reference implementations."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from headrace.engine.runner import Runner
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.formats.stored import Stored
+from headrace.models.images.tower import Tower
+from headrace.ops import probe
+from headrace.ops.cpu import native
+from headrace.protocol.errors import StartupError
+from tests.engine.driving import REFERENCE, engine_config, random_ids
+from tests.models.quantized.checkpoints import (
+    FOLDER,
+    NAMES,
+    PROMPT,
+    TOWER_MATRIX,
+    VOCAB_SIZE,
+    changed,
+    expected,
+)
+
+WHOLE_PROMPT = probe.Chunk(PROMPT, 0, range(2), len(PROMPT))
+Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+
+
+def make_runner(folder, ranks=None, **settings):
+    return Runner(
+        folder, engine_config(max_model_len=64, max_num_seqs=2, kv_cache_tokens=256, **settings), ranks
+    )
+
+
+def logits(runner, *chunks):
+    return probe.run(runner.logits, runner.table, chunks)
+
+
+def assert_matches(runner, name):
+    assert (
+        float((logits(runner, WHOLE_PROMPT).log_softmax(1) - expected(name)["logprobs"]).abs().max()) < 1e-4
+    )
+
+
+def load(name, module=DOWN, shape=(64, 96)):
+    return Stored(Checkpoint(FOLDER / name), module, *shape).load()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_logprobs_are_those_of_the_references_dequantized_model(name):
+    assert_matches(make_runner(FOLDER / name, **REFERENCE), name)
+
+
+@pytest.mark.skipif(not native.runnable_variants(), reason="the cpu back end was not built")
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cpu_kernels_are_close_and_give_the_same_logits_in_a_batch(name):
+    runner = make_runner(FOLDER / name, backend="cpu")
+    alone = logits(runner, WHOLE_PROMPT)
+    errors = (alone.log_softmax(1) - expected(name)["logprobs"]).abs().amax(1)
+    # Where two experts nearly tie, rounding can choose the other.
+    assert errors.quantile(0.85 if "moe" in name else 1.0) < 0.25
+    other = probe.Chunk(random_ids(7, 1, VOCAB_SIZE), 0, [2])
+    first = logits(runner, other, probe.Chunk(PROMPT[:-1], 0, [3, 4], len(PROMPT) - 1))[1:]
+    assert torch.cat([first, logits(runner, probe.Chunk(PROMPT[-1:], len(PROMPT) - 1, [3, 4]))]).equal(alone)
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES} - {"gptq-act-order-moe"}))
+def test_two_ranks_give_those_logprobs_together(name):
+    terms, barrier = [None, None], Barrier(2, timeout=60)
+
+    def make_rank(rank):
+        def total(x):
+            terms[rank] = x
+            barrier.wait()
+            summed = sum(terms)
+            barrier.wait()
+            return summed
+
+        return make_runner(
+            FOLDER / name, SimpleNamespace(rank=rank, size=2, total=total, least=int), **REFERENCE
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(assert_matches, [make_rank(0), make_rank(1)], [name, name]))
+
+
+def test_a_prediction_head():
+    runner = make_runner(FOLDER / "fp8-latent-mtp-moe", **REFERENCE, mtp=True)
+    logits(runner, probe.Chunk(PROMPT[:-1], 0, range(2)))
+    drafts = probe.run(runner.drafts, runner.table, [probe.Chunk(PROMPT[-1:], len(PROMPT) - 1, range(2))])
+    assert (drafts.log_softmax(1) - expected("fp8-latent-mtp-moe")["drafts"]).abs().max() < 1e-4
+
+
+def test_a_quantized_vision_tower_is_expanded():
+    tower = Tower(FOLDER / "fp8-transposed-vision-moe", "cpu", torch.float32)
+    module = tower.module("visual", "Qwen3VLMoeVisionModel", tower.config.vision_config)
+    assert module.state_dict()[TOWER_MATRIX].equal(expected("fp8-transposed-vision-moe")["tower"])
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(("moe", "hybrid"))])
+def test_any_share_of_a_matrix_has_the_wholes_weights(name):
+    shape = {"ct-w8a16-odd": (72, 102), "modelopt-fp8-blocks": (128, 256)}.get(name, (64, 96))
+    shape = (192, 160) if name in ("ct-fp8-blocks", "gptq-act-order-head") else shape
+    checkpoint = Checkpoint(FOLDER / name)
+    whole = Stored(checkpoint, DOWN, *shape).load().dequantize()
+    for rows, columns in (
+        (slice(3, 21), slice(32, 64)),
+        (slice(32, None), slice(48, None)),
+        (slice(9), slice(7, 50)),
+    ):
+        assert Stored(checkpoint, DOWN, *shape, rows).load(columns).dequantize().equal(whole[rows, columns])
+
+
+def test_weights_keep_the_checkpoints_size():
+    symmetric = load("gptq-mixed-bits")
+    assert (symmetric.codes.nbytes, symmetric.zeros, symmetric.order) == (64 * 48, None, None)
+    assert symmetric.scales.dtype == torch.float16 and load("awq").zeros is not None
+    assert load("modelopt-nvfp4").scales.dtype == torch.float8_e4m3fn
+    assert load("fp8-tensor").scales is None
+
+
+def test_only_w8a8_schemes_round_their_inputs():
+    assert all(
+        load(name).rounds_inputs
+        for name in ("fp8-tensor", "ct-fp8-tensor", "ct-w8a8-tied", "modelopt-fp8-rows")
+    )
+    assert not any(load(name).rounds_inputs for name in ("gptq-8-bits-rows", "awq", "modelopt-nvfp4"))
+    assert not load("ct-mixed", "model.layers.0.self_attn.k_proj", (32, 64)).rounds_inputs
+
+
+@pytest.mark.parametrize("field", ["checkpoint_format", "format"])
+def test_gptqs_second_format_has_no_offset(tmp_path, field):
+    def as_v2(tensors):
+        return {
+            name: (each.view(torch.uint8) + 1).view(torch.int32)
+            for name, each in tensors.items()
+            if "qzeros" in name
+        }
+
+    fields = {"quant_method": "gptq", "bits": 8, "group_size": -1, "sym": False, field: "gptq_v2"}
+    assert_matches(
+        make_runner(changed("gptq-8-bits-rows", tmp_path, as_v2, **fields), **REFERENCE), "gptq-8-bits-rows"
+    )
+
+
+def test_fp8_with_vllms_names(tmp_path):
+    folder = changed("modelopt-fp8-side-file", tmp_path, quant_method="fp8")
+    assert_matches(make_runner(folder, **REFERENCE), "modelopt-fp8-side-file")
+
+
+def test_quantize_rounds_only_what_the_checkpoint_left_plain():
+    plain, rounded = (
+        make_runner(FOLDER / "awq", **REFERENCE, quantize=each).model.network for each in (None, "int8")
+    )
+    assert rounded.layers[0][0].out.weight.codes.equal(plain.layers[0][0].out.weight.codes)
+    assert rounded.head.weight.codes.shape == plain.head.weight.shape
+
+
+def test_the_fingerprint_covers_a_side_file(tmp_path):
+    folder = changed("gptq-8-bits-rows", tmp_path)
+    before = make_runner(folder, **REFERENCE).info.fingerprint
+    (folder / "quantize_config.json").write_text(
+        '{"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}'
+    )
+    assert make_runner(folder, **REFERENCE).info.fingerprint != before
+
+
+def test_vllms_flag_for_fp8(tiny_model):
+    def fingerprint(folder, **settings):
+        return make_runner(folder, **REFERENCE, **settings).info.fingerprint
+
+    assert (
+        fingerprint(tiny_model, quantization="fp8")
+        == fingerprint(tiny_model, quantize="fp8")
+        != fingerprint(tiny_model)
+    )
+    assert fingerprint(FOLDER / "fp8-tensor", quantization="fp8") == fingerprint(FOLDER / "fp8-tensor")
+
+
+def with_one(value):
+    def change(tensor):
+        tensor = tensor.clone()
+        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).view(-1)[-1] = value
+        return tensor
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "change", "message"),
+    [
+        (
+            "fp8-tensor",
+            "weight_scale_inv",
+            lambda _: None,
+            "is quantized, but the weights have no tensor .*weight_scale",
+        ),
+        ("fp8-tensor", "weight_scale_inv", with_one(torch.nan), "are not all finite"),
+        ("fp8-tensor", "weight_scale_inv", lambda _: torch.ones(2, 2), r"shape \(2, 2\), which does not fit"),
+        ("fp8-tensor", "weight_scale_inv", lambda _: torch.ones(2, 2, 2), "which no scales have"),
+        (
+            "fp8-tensor",
+            "weight",
+            lambda each: each.view(torch.float8_e5m2),
+            "is float8_e5m2, where fp8 has float8_e4m3fn",
+        ),
+        ("fp8-tensor", "weight", lambda each: each.bfloat16(), "is bfloat16, where fp8 has"),
+        ("fp8-tensor", "weight", lambda each: each[:, :32], r"has shape \(64, 32\), but config.json implies"),
+        ("awq", "qweight", lambda each: each.T, r"has shape \(8, 64\), but config.json implies \(64, 8\)"),
+        ("awq", "scales", with_one(torch.inf), "are not all finite"),
+        ("awq", "qzeros", lambda _: None, "have no tensor .*qzeros"),
+        ("gptq-act-order-head", "g_idx", with_one(2), "names a group beyond its 2"),
+        ("gptq-act-order-head", "g_idx", with_one(-1), "names a group beyond its 2"),
+        ("gptq-act-order-head", "g_idx", lambda _: None, "have no tensor .*g_idx"),
+        ("gptq-mixed-bits", "qweight", lambda each: each[:6], r"has shape \(6, 64\)"),
+        ("ct-act-order", "weight_g_idx", with_one(9), "names a group beyond"),
+        ("ct-act-order", "weight_g_idx", lambda _: None, "have no tensor .*weight_g_idx"),
+        ("ct-w4a16-zeros-moe", "weight_zero_point", lambda _: None, "have no tensor .*weight_zero_point"),
+        ("ct-mxfp4", "weight_scale", with_one(255), "are not all finite"),
+        ("ct-nvfp4-moe", "weight_global_scale", with_one(0), "are not all finite"),
+        ("modelopt-nvfp4", "weight_scale", with_one(127), "are not all finite"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda _: torch.ones(64, 4), "there is one scale for a matrix"),
+        ("modelopt-nvfp4", "pre_quant_scale", lambda _: torch.ones(64), "pre_quant_scale scales the inputs"),
+    ],
+)
+def test_a_faulty_tensor_is_named(tmp_path, name, role, change, message):
+    folder = changed(name, tmp_path, lambda tensors: {f"{Q}.{role}": change(tensors.get(f"{Q}.{role}"))})
+    with pytest.raises(StartupError, match=message) as caught:
+        make_runner(folder, **REFERENCE)
+    assert "q_proj" in caught.value.message
+
+
+def test_quantized_tensors_without_their_config(tmp_path):
+    (changed("modelopt-fp8-side-file", tmp_path) / "hf_quant_config.json").unlink()
+    with pytest.raises(StartupError, match="is float8_e4m3fn, but the config names no quantization"):
+        make_runner(tmp_path, **REFERENCE)
