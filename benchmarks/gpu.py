@@ -1,6 +1,7 @@
 """The five workloads and 256 streams on a GPU, on random weights, beside transformers and the card's limits.
 
 It needs only torch, Triton and transformers. Without a GPU it runs in Triton's interpreter, to test itself.
+With --quantize or --kv-cache-dtype, it compares that setting with the plain one instead.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from benchmarks.timing import Timing, check_counts, wall_time
 from benchmarks.workers.engine import BareEngine
 from benchmarks.workers.generate import Generate
 from benchmarks.workers.protocol import Run, run_steps
-from benchmarks.workloads import Callers, Request, Tokens, counted_tokens
+from benchmarks.workloads import Callers, Request, Tokens, counted_tokens, unrelated
 
 _SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
 _SIZES += ["num_attention_heads", "num_key_value_heads", "head_dim"]
@@ -34,6 +35,9 @@ SHAPES = {
 }
 DEVICE, DTYPE = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
 MOST_REPEATABLE_COST = 0.1  # at which it should be the default
+OFFLINE_TARGET = 15_220  # tokens a second: TensorRT-LLM's published figure for Llama-3.1-8B in FP8 on an H100
+OFFLINE_STREAMS = 384  # at their longest they take 50 GB of FP8 cache, which an H100 has room for
+INT4_TARGET = 2.5  # times the rate of one stream in bfloat16
 Rates = dict[str, float]
 
 
@@ -45,7 +49,13 @@ def saturated(tokens: Tokens) -> Callers:
     ]
 
 
+def offline(tokens: Tokens) -> Callers:
+    """1536 requests of 1000 tokens in and 1000 out, which all arrive at once."""
+    return unrelated(tokens, tokens.count(1536), 1000, 1000)
+
+
 WORKLOADS = workloads.WORKLOADS | {"saturated": saturated}
+ALL_WORKLOADS = WORKLOADS | {"offline": offline}
 
 
 class HostEvent:
@@ -100,8 +110,8 @@ def ceilings() -> tuple[float, float]:
 def measure(run: Run, names: tuple[str, ...], tokens: Tokens) -> Rates:
     rates = {}
     for name in names:
-        run(WORKLOADS[name](replace(tokens, scale=tokens.scale / 8)))
-        callers = WORKLOADS[name](tokens)
+        run(ALL_WORKLOADS[name](replace(tokens, scale=tokens.scale / 8)))
+        callers = ALL_WORKLOADS[name](tokens)
         check_counts(callers, timings := run(callers))
         rates[name] = counted_tokens(name, callers) / wall_time(timings)
     return rates
@@ -133,19 +143,59 @@ def peers(folder: str, tokens: Tokens) -> dict[str, Rates]:
     return rates
 
 
-def ours(folder: str, tokens: Tokens, repeatable: bool) -> Rates:
-    """Without `repeatable`, it also has the device's `busy` share."""
+def start_engine(folder: str, tokens: Tokens, **settings: object) -> BareEngine:
     is_large = DEVICE == "cuda" and torch.cuda.mem_get_info()[1] >= 70 << 30
-    config = {"backend": "cuda", "device": DEVICE, "dtype": DTYPE, "repeatable": repeatable}
+    config = {"backend": "cuda", "device": DEVICE, "dtype": DTYPE}
     config |= {"max_num_seqs": max(tokens.count(256), 32), "max_model_len": max(tokens.count(4096), 64)}
     config |= {"max_num_batched_tokens": 8192 if is_large else 2048}
-    engine = BareEngine(folder, json.dumps(config))
+    engine = BareEngine(folder, json.dumps(config | settings))
     if engine.engine.runner.backend.name != "cuda":
         raise SystemExit("The kernels failed their check at start.")
+    return engine
+
+
+def ours(folder: str, tokens: Tokens, repeatable: bool) -> Rates:
+    """Without `repeatable`, it also has the device's `busy` share."""
+    engine = start_engine(folder, tokens, repeatable=repeatable)
     if repeatable:
         return measure(partial(run_steps, engine), ("solo", "batch", "prefill", "saturated"), tokens)
     rates = measure(partial(run_steps, engine), tuple(WORKLOADS), tokens)
     return rates | {"busy": busy_share(engine, saturated(tokens))}
+
+
+def measure_with(folder: str, tokens: Tokens, names: tuple[str, ...], settings: dict[str, object]) -> Rates:
+    num_streams = max(tokens.count(OFFLINE_STREAMS if "offline" in names else 256), 32)
+    engine = start_engine(folder, tokens, max_num_seqs=num_streams, **settings)
+    if settings.get("quantize") == "fp8" and not getattr(
+        engine.engine.runner.backend, "rounds_inputs", False
+    ):
+        print("The activations are not in FP8: this GPU lacks it, or those kernels failed their check.")
+    return measure(partial(run_steps, engine), names, tokens)
+
+
+def compare_settings(shape: str, tokens: Tokens, names: tuple[str, ...], settings: dict[str, object]) -> None:
+    """The plain engine skips `offline`, whose cache it has no room for."""
+    plain_names = tuple(name for name in names if name != "offline")
+    with tempfile.TemporaryDirectory() as folder:
+        freeing(save_model, shape, folder)
+        plain = freeing(measure_with, folder, tokens, plain_names, {}) if plain_names else {}
+        own = freeing(measure_with, folder, tokens, names, settings)
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+    print_rates(shape, names, {DTYPE: plain, flags: own})
+    for name in plain:
+        target = (
+            f" (8B target: {INT4_TARGET}×)" if (name, settings.get("quantize")) == ("solo", "int4") else ""
+        )
+        print(f"{name} is {own[name] / plain[name]:.2f}× {DTYPE}{target}")
+    if "offline" in own:
+        print(
+            f"offline is {own['offline'] / OFFLINE_TARGET:.0%} of the 8B target in FP8 ({OFFLINE_TARGET:,})"
+        )
+
+
+def print_rates(shape: str, names: tuple[str, ...], rates: dict[str, Rates]) -> None:
+    rows = ([name, *(f"{each[w]:,.0f}" if w in each else "" for w in names)] for name, each in rates.items())
+    print(f"\n{report.table([f'{shape}, tokens/s', *names], rows)}\n")
 
 
 def print_verdict(own: Rates, repeatable: Rates) -> None:
@@ -180,7 +230,15 @@ def main() -> None:
         "--shapes", nargs="+", choices=[*SHAPES, *gpu_experts.SHAPES], default=list(SHAPES)[:2]
     )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
+    parser.add_argument("--quantize", choices=["int8", "fp8", "int4"])
+    parser.add_argument("--kv-cache-dtype", choices=["fp8"])
+    parser.add_argument("--workloads", nargs="+", choices=list(ALL_WORKLOADS), help="for those two flags")
     args = parser.parse_args()
+    settings = {name: value for name in ("quantize", "kv_cache_dtype") if (value := getattr(args, name))}
+    if args.workloads and not settings:
+        parser.error("--workloads needs --quantize or --kv-cache-dtype")
+    if settings and not set(args.shapes) <= set(SHAPES):
+        parser.error(f"--quantize and --kv-cache-dtype take the shapes {', '.join(SHAPES)}")
     if DEVICE == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     bandwidth, flops = freeing(ceilings)
@@ -192,15 +250,14 @@ def main() -> None:
             freeing(gpu_experts.run, shape, args.scale, DEVICE, DTYPE, bandwidth, flops)
             continue
         tokens = Tokens(SHAPES[shape][2][0], args.scale)
+        if settings:
+            compare_settings(shape, tokens, tuple(args.workloads or ("solo", "batch", "prefill")), settings)
+            continue
         with tempfile.TemporaryDirectory() as folder:
             in_layers, in_head = freeing(save_model, shape, folder)
             own, repeatable = (freeing(ours, folder, tokens, each) for each in (False, True))
             rates = {"headrace": own, "headrace --repeatable": repeatable} | freeing(peers, folder, tokens)
-        rows = (
-            [name, *(f"{each[w]:,.0f}" if w in each else "" for w in WORKLOADS)]
-            for name, each in rates.items()
-        )
-        print(f"\n{report.table([f'{shape}, tokens/s', *WORKLOADS], rows)}\n")
+        print_rates(shape, tuple(WORKLOADS), rates)
         read = own["solo"] * (in_layers + in_head) * getattr(torch, DTYPE).itemsize
         print(f"solo reads {read / 1e9:,.0f} GB/s, {read / bandwidth:.0%} of the bandwidth (8B target: 80%)")
         print(f"prefill is {own['prefill'] * 2 * in_layers / flops:.0%} of the matrix rate (60%)")

@@ -150,6 +150,8 @@ def _load_fused(
         passes = self_check.passes(decoder, max_model_len)  # each rank by itself
         if not (ranks.least(int(passes)) if ranks else passes):
             decoder = self_check.as_reference(decoder)
+        else:
+            self_check.settle_rounding(decoder, max_model_len, ranks.least if ranks else int)
     if ranks:
         assert isinstance(decoder.backend, ReferenceBackend)
         decoder.backend.total = ranks.total

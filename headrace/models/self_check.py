@@ -14,6 +14,7 @@ from headrace.models.decoder import Decoder
 from headrace.ops import probe
 from headrace.ops.batch import Batch
 from headrace.ops.interface import Device, Ops
+from headrace.ops.quantized import dense
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.table import STATE, SlotTable
 
@@ -44,6 +45,8 @@ _BLOCKS = (range(18, 1, -1), (0, 19), (1,))
 _IMAGE_ROW = (1, 1)  # the sequence and the position that get an embedding and a place of their own
 _NUM_DRAWS = 6
 _TOLERANCES = {"float32": 0.005, "float16": 0.02, "bfloat16": 0.08}  # of a row's error, over its length
+# With 8-bit activations: of a step's median row, and of its worst. Exact FP8 gives SmolLM2-135M 10% and 43%.
+_ROUNDED_TOLERANCES = 0.25, 1.0
 
 Steps = tuple[tuple[Piece, ...], ...]
 Row = tuple[int, int]  # a sequence and a position
@@ -57,23 +60,37 @@ def as_reference(decoder: Decoder) -> Decoder:
 
 
 def passes(decoder: Decoder, max_model_len: int) -> bool:
-    try:
-        fault = _find_fault(decoder, max_model_len)
-    except Exception as error:  # a compiler or a driver can fail in any way
-        logger.exception("The Triton kernels failed.")
-        fault = f"they raised {type(error).__name__}"
-    if fault:
+    """With no rounding of inputs, which would hide a small fault."""
+    if fault := _try(decoder, max_model_len, rounds_inputs=False):
         logger.error(
             "THE CUDA KERNELS ARE WRONG ON THIS GPU: %s. Using the far slower reference back end.", fault
         )
     return not fault
 
 
-def _find_fault(decoder: Decoder, max_model_len: int) -> str:
+def settle_rounding(decoder: Decoder, max_model_len: int, least: Callable[[int], int] = int) -> None:
+    """Checks the 8-bit products, and turns them off if they fail. `least` is over the ranks."""
+    backend = cast("CudaBackend", decoder.backend)
+    if backend.rounds_inputs and (fault := _try(decoder, max_model_len, rounds_inputs=True)):
+        logger.warning("With 8-bit activations, the kernels fail: %s. Using slower 16-bit ones.", fault)
+        backend.rounds_inputs = False
+    backend.rounds_inputs = bool(least(int(backend.rounds_inputs)))
+
+
+def _try(decoder: Decoder, max_model_len: int, rounds_inputs: bool) -> str:
+    try:
+        return _find_fault(decoder, max_model_len, rounds_inputs)
+    except Exception as error:  # a compiler or a driver can fail in any way
+        logger.exception("The Triton kernels failed.")
+        return f"they raised {type(error).__name__}"
+
+
+def _find_fault(decoder: Decoder, max_model_len: int, rounds_inputs: bool) -> str:
     from headrace.ops.cuda.ties import Ties
 
     max_rows = sum(min(piece.end, max_model_len) for piece in _WHOLE[0])
     backend = cast("CudaBackend", decoder.backend).with_max_rows(max_rows)
+    backend.rounds_inputs = rounds_inputs
     fast = replace(decoder.sample(), backend=backend)  # in a whole model, rounding would hide a small fault
     reference, ties = as_reference(fast), Ties(max_rows)
     steps = zip(
@@ -83,9 +100,10 @@ def _find_fault(decoder: Decoder, max_model_len: int) -> str:
     )
     rows, logits = list[Row](), list[Tensor]()
     for (own_rows, actual), (_, expected) in steps:
-        error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
-        if not error <= _TOLERANCES[backend.dtype]:
-            return f"their logits are off by {error:.1%}"
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        typical, worst = _ROUNDED_TOLERANCES if rounds_inputs else (_TOLERANCES[backend.dtype],) * 2
+        if not (errors.median() <= typical and errors.max() <= worst):
+            return f"their logits are off by {float(errors.max()):.1%}"
         rows += own_rows
         logits.append(actual)
     actual = torch.cat(logits)
@@ -141,9 +159,11 @@ def _load(table: SlotTable, prompts: list[list[int]], pieces: tuple[Piece, ...])
 
 
 def _add_image(batch: Batch, row: int, decoder: Decoder) -> Batch:
-    parts = decoder.embedding.weight[: 1 + decoder.num_deep_features].float() * decoder.embedding_scale
+    parts = dense(decoder.embedding.weight[: 1 + decoder.num_deep_features]).float() * decoder.embedding_scale
     rows, places = np.array([row], np.int32), np.array([[0, 1, 0]], np.int32)
-    return replace(batch, embedded_rows=rows, embeddings=parts.view(1, -1), placed_rows=rows, places=places)
+    return replace(
+        batch, embedded_rows=rows, embeddings=parts.reshape(1, -1), placed_rows=rows, places=places
+    )
 
 
 def _draw(device: Device, logits: Tensor) -> Tensor:

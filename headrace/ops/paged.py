@@ -58,6 +58,7 @@ def _from_fp8(codes: Tensor, scales: Tensor) -> Tensor:
 
 def default_cache_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what loading left, such as the weights before `--quantize`
         return int(0.7 * torch.cuda.mem_get_info(device)[0])
     return default_host_cache_bytes()
 

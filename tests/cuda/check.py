@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
+FP8 = ["--quantize", "fp8", "--kv-cache-dtype", "fp8", "--workloads", "solo", "offline"]
 
 
 def python(*arguments):
@@ -24,9 +25,12 @@ options += ["--override-ini=markers=slow"]
 status = python("-m", "pytest", *options, "tests/cuda", *sys.argv[1:])
 if torch.cuda.is_available():
     status |= python("-m", "benchmarks.gpu")
+    status |= python("-m", "benchmarks.gpu", "--shapes", "llama-3.1-8b", "--quantize", "int4")
     if torch.cuda.get_device_properties().total_memory >= 78e9:
         status |= python("-m", "benchmarks.gpu", "--shapes", "qwen3-30b-a3b")
+        status |= python("-m", "benchmarks.gpu", "--shapes", "llama-3.1-8b", *FP8)
 else:
     status |= python("-m", "benchmarks.gpu", "--shapes", "toy", "toy-experts", "--scale", "0.01")
+    status |= python("-m", "benchmarks.gpu", "--shapes", "toy", "--scale", "0.002", *FP8)
     print("There is no GPU here: the kernels ran in Triton's interpreter, and those rates mean nothing.")
 sys.exit(status)

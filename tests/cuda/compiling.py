@@ -1,6 +1,8 @@
 """Compiles every kernel with no GPU, and prints what each uses. The passes run on shapes and launch nothing.
 
-python -m tests.cuda.compiling ARCH [MODEL[/RANKS]...]
+python -m tests.cuda.compiling ARCH [MODEL[/RANKS][:FORMAT] | LAYOUT]...
+
+FORMAT is a value of --quantize, or a LAYOUT of tests/ops/quantized.py. By itself, that compiles its products.
 """
 
 import json
@@ -9,25 +11,33 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from headrace.models.blank import build_blank
 from headrace.models.config import read_config
+from headrace.models.formats.rounding import quantize
 from headrace.models.sharding import Shard
 from headrace.ops import probe
-from headrace.ops.cuda import hardware
+from headrace.ops.cuda import experts, hardware, matmul, quantized_matmul, routing
 from headrace.ops.cuda.backend import CudaBackend
+from headrace.ops.cuda.norm import Rows
+from headrace.ops.cuda.products import Products
+from headrace.ops.parts import Activation, Expert, Router
+from headrace.ops.quantized import Code
 from headrace.ops.table import SlotTable
 from tests.cuda.real_shapes import MODELS, WITH_PREDICTION_HEADS
+from tests.ops.quantized import LAYOUTS, random_quantized
 
 # The first has the shared memory of sm_86 and sm_89, which is less than an A100's.
 GPUS = {80: hardware.Gpu(108, 99 << 10, False), 90: hardware.H100}
-PRODUCTS = ("_linear", "_grouped_linear", "_router_logits")
+PRODUCTS = ("_linear", "_packed_linear", "_grouped_linear", "_router_logits")
 # As (start, count) for each run: a prefill, decoding, and a mixed step with drafts.
 BATCHES = ([(0, 2048)], [(0, 1)], [(8000, 1)] * 2, [(5, 1), (700, 3), (0, 77)])
 
@@ -39,6 +49,7 @@ class Usage(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     instructions: str
+    per_weight: str = ""  # a thread's instructions in the inner loop of a product with packed weights
 
 
 class Driver:
@@ -52,12 +63,35 @@ class Driver:
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
+class QuantizingBackend(CudaBackend):
+    """Gives every matrix a format, and no values."""
+
+    def __init__(self, format, vocab_size, *arguments):
+        super().__init__(*arguments)
+        self._format, self._vocab_size = format, vocab_size
+
+    def _allocate(self, like, *count):
+        if like.dim() == 2:
+            outputs, inputs = like.shape
+            if self._format in LAYOUTS:
+                row = random_quantized(1, inputs, **LAYOUTS[self._format])
+            else:
+                row = quantize(torch.ones(1, inputs), self._format, outputs == self._vocab_size)
+            like = row.map(lambda each: each if each is row.order else each.expand(outputs, *each.shape[1:]))
+        return super()._allocate(like, *count)
+
+    def _write(self, target, weight):
+        pass
+
+
 def blank_decoder(name, repeatable):
+    name, _, format = name.partition(":")
     model, _, num_ranks = name.partition("/")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         config = read_config(Path(folder))
-    backend = CudaBackend("meta", "bfloat16", repeatable, 8192)
+    settings = "meta", "bfloat16", repeatable, 8192
+    backend = QuantizingBackend(format, config.vocab_size, *settings) if format else CudaBackend(*settings)
     return build_blank(config, Shard(0, int(num_ranks or 1)), model in WITH_PREDICTION_HEADS, 8192, backend)
 
 
@@ -85,12 +119,45 @@ def compile_model(name, repeatable, compiled, with_sampler):
     assert len(counts) == 1, f"{name}: a batch compiled a kernel, which would stall the streams"
 
 
-def read_usage(kernel, options):
+def compile_layout(name):
+    """The narrowest and the widest tile, with splits and without. 2880 inputs fill no whole step."""
+    backend = QuantizingBackend(name, 0, "meta", "bfloat16", False, 8192)
+    empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    matrix = backend.load_matrix(empty(4096, 4096))
+    weights = backend.load_experts(1, lambda _: Expert(empty(1536, 2880), empty(2880, 768)))
+    router, num_live = Router(empty(2880).float(), 1, 1), backend.device.zeros(1)
+    quantized_matmul.embed(matrix.weight, num_live, 1, torch.bfloat16)
+    for num_rows in (1, 2048):
+        Products(True, True).linear(Rows(empty(num_rows, 4096)), None, matrix)
+        choices = routing.route(x := empty(num_rows, 2880), router, num_live, True)
+        tile = experts.choose_tile(choices, x.dtype, matmul.all_tiles(x.dtype))
+        experts.mix(x, choices, weights, Activation.SILU, tile, rounds_inputs=True)
+
+
+def dump(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        program = Path(triton.knobs.nvidia.cuobjdump.path)
+        options = {"env": {"PATH": str(program.parent)}, "capture_output": True, "text": True, "check": True}
+        return subprocess.run([program, option, file.name], **options).stdout
+
+
+def read_inner_loop(kernel):
+    """The names of its instructions."""
+    lines = re.findall(
+        r"/\*([0-9a-f]+)\*/ +(?:@\S+ )?([\w.]+).*?(?:0x([0-9a-f]+))? ?;", dump(kernel, "-sass")
+    )
+    loops = (
+        [name for at, name, _ in lines if int(start, 16) <= int(at, 16) <= int(end, 16)]
+        for end, name, start in lines
+        if name.startswith("BRA") and start
+    )
+    return min((loop for loop in loops if any("MMA" in name for name in loop)), key=len)
+
+
+def read_usage(kernel, options):
+    report = dump(kernel, "--dump-resource-usage")
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     sides = dict.fromkeys(PRODUCTS, ("COLUMNS", "ROWS", "STEP"))
     sides["_attend"] = ("LANES", "STEP", "KEY_SIZE")
@@ -98,7 +165,14 @@ def read_usage(kernel, options):
     tile += f"+{options['VALUE_SIZE']}" if options.get("IS_LATENT") else ""
     tile += ", repeatable" if options.get("REPEATABLE") else ""
     found = [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]]
-    return Usage(kernel.name, tile, registers, stack, kernel.metadata.shared, " ".join(found))
+    per_weight = ""
+    if kernel.name in PRODUCTS and options.get("FORMAT"):
+        loop = read_inner_loop(kernel)
+        per_weight = f"{len(loop) * 32 * options['num_warps'] / options['COLUMNS'] / options['STEP']:.1f}"
+        tile += f", {Code(options['FORMAT'].code).name}"
+        if sum(name.startswith("WARPGROUP.DEPBAR") for name in loop) > 2:
+            found.append("serialized")  # the assembler waits after each `wgmma`
+    return Usage(kernel.name, tile, registers, stack, kernel.metadata.shared, " ".join(found), per_weight)
 
 
 def check(usage, architecture):
@@ -108,6 +182,11 @@ def check(usage, architecture):
         assert "cp.async" in usage.instructions, f"loads are not pipelined: {usage}"
     if usage.kernel in PRODUCTS and architecture == 90:
         assert usage.instructions == "wgmma cp.async", f"another matrix instruction: {usage}"
+
+
+def scaled_mm(plain, *arguments, out, **options):
+    """On shapes, torch has only the form without `out`."""
+    return out.copy_(plain(*arguments, **options))
 
 
 def main():
@@ -122,8 +201,12 @@ def main():
 
     triton.runtime.driver.set_active(Driver())
     JITFunction.run = compile_only
+    torch._scaled_mm = partial(scaled_mm, torch._scaled_mm)
     hardware.describe = lambda device: GPUS[architecture]
     for number, name in enumerate(sys.argv[2:] or MODELS):
+        if name in LAYOUTS:
+            compile_layout(name)
+            continue
         repeatable = defaultdict(set)
         compile_model(name, False, compiled, with_sampler=number == 0)
         compile_model(name, True, compiled, with_sampler=False)

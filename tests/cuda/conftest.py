@@ -65,15 +65,46 @@ def quick_interpreter():
         yield
 
 
+def _numbers(handle):
+    """In float64. The interpreter keeps the formats that numpy lacks as their bits."""
+    values = torch.from_numpy(handle.data.copy())
+    kind = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}.get(handle.dtype.scalar.name)
+    return (values.view(kind) if kind else values).double().numpy()
+
+
 @pytest.fixture
 def even_dot(monkeypatch):
     """Multiplies as tensor cores do, 16 terms at a time. numpy's order of summing depends on the shapes."""
     from triton.runtime import interpreter
 
     def create_dot(self, a, b, accumulator, *_):
-        left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data
+        left, right, total = _numbers(a), _numbers(b), accumulator.data
         for start in range(0, len(right), 16):
             total = total + (left[:, start : start + 16] @ right[start : start + 16]).astype(total.dtype)
         return interpreter.TensorHandle(total, accumulator.dtype.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
+
+
+@pytest.fixture
+def bfloat16_arithmetic(monkeypatch, even_dot):
+    """The interpreter would compute with the bits as integers, and round towards zero."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    binary_op, cast = builder.binary_op, builder.cast_impl
+
+    def rounded(values, dtype):
+        bits = torch.from_numpy(np.array(values)).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), dtype)
+
+    def own_binary_op(self, left, right, op):
+        if left.dtype.scalar.is_bf16():
+            return rounded(op(_numbers(left), _numbers(right)), left.dtype.scalar)
+        return binary_op(self, left, right, op)
+
+    def own_cast(self, source, dtype):
+        return rounded(source.data, dtype.scalar) if dtype.scalar.is_bf16() else cast(self, source, dtype)
+
+    monkeypatch.setattr(builder, "binary_op", own_binary_op)
+    monkeypatch.setattr(builder, "cast_impl", own_cast)

@@ -88,7 +88,7 @@ def test_each_head_has_its_own_matrix(noise, table, batch, outputs, inputs, num_
 
 @pytest.mark.usefixtures("even_dot")
 def test_a_matrix_products_rows_do_not_depend_on_the_batch_or_the_tile(noise, dtype, monkeypatch):
-    monkeypatch.setattr(matmul, "_GROUP_ROWS", 256)
+    monkeypatch.setattr(matmul, "GROUP_ROWS", 256)
     x, weight, bias = noise(270, 200), noise(70, 200), noise(70)
     tiles = matmul.agreeing_tiles(x.device, dtype)
     assert tiles == matmul.all_tiles(dtype)

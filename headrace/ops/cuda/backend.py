@@ -1,4 +1,4 @@
-"""The `cuda` back end and its passes. Weights and caches are laid out as the reference's are."""
+"""The `cuda` back end and its passes. The reference can read its weights and caches."""
 
 import weakref
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.batch import Batch
-from headrace.ops.cuda import delta_plan, graphs
+from headrace.ops.cuda import delta_plan, graphs, packing
 from headrace.ops.cuda.device import CudaDevice
 from headrace.ops.cuda.graphs import Shape, Workspace
 from headrace.ops.cuda.images import Images
@@ -16,6 +16,7 @@ from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.runs import allocate_runs, write_runs
 from headrace.ops.interface import Forward, Ops
 from headrace.ops.parts import DeltaNet, Stateful
+from headrace.ops.quantized import Quantized, Weight
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.reference.weights import Rotary
 from headrace.ops.table import SlotTable
@@ -32,6 +33,7 @@ class CudaBackend(ReferenceBackend):
         self.variant = "repeatable" if repeatable else "cublas"
         self.device = CudaDevice(device)
         self.repeatable, self.max_rows = repeatable, max_rows
+        self.rounds_inputs = False  # for the 8-bit tensor cores, once some weights ask for it
         self._hot_workspace: Callable[[], Workspace | None] = lambda: None
 
     def with_max_rows(self, max_rows: int) -> "CudaBackend":
@@ -59,6 +61,19 @@ class CudaBackend(ReferenceBackend):
         if is_hot:
             self._hot_workspace = weakref.ref(workspace)  # its memory is freed with the last of its passes
         return CudaForward(self, forward, table, workspace, is_hot and self.device.torch.type == "cuda")
+
+    def _allocate(self, like: Weight, *count: int) -> Weight:
+        if not isinstance(like, Quantized):
+            return super()._allocate(like, *count)
+        packed = packing.allocate(like, self.device.torch, *count)
+        self.rounds_inputs |= packed.rounds_inputs
+        return packed
+
+    def _write(self, target: Any, weight: Weight) -> None:
+        if isinstance(weight, Quantized):
+            packing.write(target, weight)
+        else:
+            super()._write(target, weight)
 
 
 class CudaForward:

@@ -10,12 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda import hardware
-from headrace.ops.cuda.activation import activate
-from headrace.ops.cuda.matmul import Tile, all_tiles
+from headrace.ops.cuda import hardware, quantized_matmul
+from headrace.ops.cuda.decoding import rescale, sum_products
+from headrace.ops.cuda.inputs import Inputs, reorder, round_rows
+from headrace.ops.cuda.matmul import Tile, all_tiles, finish, list_outputs
+from headrace.ops.cuda.packing import Packed
 from headrace.ops.cuda.routing import COUNT_STRIDE, Choices
 from headrace.ops.cuda.rows import locate, tile_rows
 from headrace.ops.parts import Activation
+from headrace.ops.quantized import Weight
 from headrace.ops.reference.weights import Experts
 
 # Two programs of these fit a multiprocessor, and one loads while the other starts.
@@ -40,10 +43,26 @@ def choose_tile(choices: Choices, dtype: torch.dtype, agreeing: tuple[Tile, ...]
     return next((tile for tile in tiles if tile.rows >= wanted), tiles[-1])
 
 
-def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation, tile: Tile) -> Tensor:
-    """A padding row's result is zeros."""
-    inner = _multiply(x, choices, experts.gate_up, experts.gate_up_bias, tile, activation)
-    results = _multiply(inner, choices, experts.down, experts.down_bias, tile)
+def mix(
+    x: Tensor,
+    choices: Choices,
+    experts: Experts,
+    activation: Activation,
+    tile: Tile,
+    rounds_inputs: bool = False,
+) -> Tensor:
+    """A padding row's result is zeros. `rounds_inputs` applies to the weights that ask for it."""
+
+    def prepare(rows: Tensor, matrices: Weight) -> Inputs:
+        if not isinstance(matrices, Packed):
+            return Inputs(rows)
+        if rounds_inputs and matrices.rounds_inputs:
+            return round_rows(rows, matrices)
+        return Inputs(rows if matrices.order is None else reorder(rows, matrices, choices.experts))
+
+    gate_up, down, gate_up_bias, down_bias = experts
+    inner = _multiply(prepare(x, gate_up), choices, gate_up, gate_up_bias, tile, x.dtype, activation)
+    results = _multiply(prepare(inner, down), choices, down, down_bias, tile, x.dtype)
     out, top_k = x.new_empty(x.shape), choices.weights.shape[1]
     grid, sides = tile_rows(*out.shape)
     _sum_choices[grid](results, choices.weights, choices.num_live, out, len(out), TOP_K=top_k, **sides)
@@ -51,31 +70,37 @@ def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation, t
 
 
 def _multiply(
-    x: Tensor,
+    inputs: Inputs,
     choices: Choices,
-    matrices: Tensor,
+    matrices: Weight,
     biases: Tensor | None,
     tile: Tile,
+    dtype: torch.dtype,
     activation: Activation | None = None,
 ) -> Tensor:
-    """A row for each pair. With an activation the matrices are gated, and `x` has the rows, not the pairs."""
-    (num_experts, outputs, inputs), (num_rows, top_k) = matrices.shape, choices.weights.shape
-    num_pairs, is_gated = num_rows * top_k, activation is not None
-    out = x.new_empty(num_pairs, outputs // 2 if is_gated else outputs)
+    """A row for each pair, from one for each row or pair. With an activation the matrices are gated."""
+    x, (num_experts, outputs, size), (num_rows, top_k) = inputs.values, matrices.shape, choices.weights.shape
+    num_pairs, gpu = num_rows * top_k, hardware.describe(x.device)
+    out = x.new_empty(num_pairs, outputs if activation is None else outputs // 2, dtype=dtype)
 
-    gpu = hardware.describe(x.device)
-    stage_bytes = (tile.rows + tile.columns) * tile.step * x.itemsize
+    operands: tuple[object, ...] = matrices, None, None
+    stage_bytes, most_warps = (tile.rows + tile.columns) * tile.step * x.itemsize, 8
+    if isinstance(matrices, Packed):
+        tile = [each for each in quantized_matmul.all_tiles(x, matrices) if each.rows <= tile.rows][-1]
+        operands, stage_bytes = matrices.operands, quantized_matmul.stage_bytes(tile, x, matrices)
+        most_warps = 12 if tile.rows == 16 else 8  # a third program decodes while the others wait
     num_stages = min(tile.num_stages, gpu.shared_bytes // stage_bytes)
-    num_resident = min(gpu.shared_bytes // (num_stages * stage_bytes), 8 // tile.num_warps)
+    num_resident = min(gpu.shared_bytes // (num_stages * stage_bytes), most_warps // tile.num_warps)
     most_row_tiles = min(num_pairs, num_experts + num_pairs // tile.rows)
     most_tiles = most_row_tiles * triton.cdiv(outputs, tile.columns)
     _grouped_linear[(min(most_tiles, num_resident * gpu.num_multiprocessors),)](
-        *(x, matrices, biases, out, choices.pairs, choices.counts, num_rows),
+        *(*inputs, *operands, biases, out, choices.pairs, choices.counts, num_rows),
         X_STRIDE=x.stride(0),
         NUM_EXPERTS=num_experts,
         OUTPUTS=outputs,
-        INPUTS=inputs,
-        PAIRS_PER_ROW=top_k if is_gated else 1,
+        INPUTS=size,
+        FORMAT=matrices.format if isinstance(matrices, Packed) else None,
+        PAIRS_PER_ROW=num_pairs // len(x),
         ACTIVATION=None if activation is None else activation.value,
         LANES=triton.next_power_of_2(num_experts),
         COLUMNS=tile.columns,
@@ -90,7 +115,10 @@ def _multiply(
 @triton.jit(do_not_specialize=["num_rows"])
 def _grouped_linear(
     x: tl.tensor,
+    x_scales: tl.tensor | None,
     matrices: tl.tensor,
+    scales: tl.tensor | None,
+    row_scales: tl.tensor | None,
     biases: tl.tensor | None,
     out: tl.tensor,
     pairs: tl.tensor,
@@ -100,6 +128,7 @@ def _grouped_linear(
     NUM_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LANES: tl.constexpr,
@@ -120,37 +149,29 @@ def _grouped_linear(
         place = row_tile * ROWS + tl.arange(0, ROWS)[None, :]
         pair = tl.load(pairs + expert * num_rows + place, place < count, 0).to(tl.int64)
 
-        own = tl.arange(0, COLUMNS)[:, None]
-        if ACTIVATION is None:
-            column = column_tile * COLUMNS + own
-            has_weight = column < size
+        row, is_live = pair // PAIRS_PER_ROW, place < count
+        own, first = list_outputs(column_tile, OUTPUTS, ACTIVATION, COLUMNS), expert.to(tl.int64) * OUTPUTS
+        output = first + own
+
+        if FORMAT is None:
+            k = tl.arange(0, STEP)
+            weight_at = matrices + first * INPUTS + (own * INPUTS + k[None, :])
+            x_at = x + row * X_STRIDE + k[:, None]
+            total = tl.full([COLUMNS, ROWS], 0, tl.float32)
+            for start in range(0, INPUTS, STEP):
+                if INPUTS % STEP:
+                    a = tl.load(weight_at + start, k[None, :] < INPUTS - start, 0.0)
+                    b = tl.load(x_at + start, is_live & (k[:, None] < INPUTS - start), 0.0)
+                else:
+                    a, b = tl.load(weight_at + start), tl.load(x_at + start, is_live, 0.0)
+                total = tl.dot(a, b, total, input_precision="ieee")
         else:
-            # Eight gates, then their eight values: so the tensor cores leave both in one thread.
-            gate_column = column_tile * (COLUMNS // 2) + own // 16 * 8 + own % 8
-            column, has_weight = gate_column + own // 8 % 2 * size, gate_column < size
-        first_row = expert.to(tl.int64) * OUTPUTS
-
-        k = tl.arange(0, STEP)
-        weight_at = matrices + first_row * INPUTS + (column * INPUTS + k[None, :])
-        x_at = x + pair // PAIRS_PER_ROW * X_STRIDE + k[:, None]
-        total = tl.full([COLUMNS, ROWS], 0, tl.float32)
-        for start in range(0, INPUTS, STEP):
-            reads_weight, reads_x = has_weight, place < count
-            if INPUTS % STEP:
-                reads_weight &= k[None, :] < INPUTS - start
-                reads_x &= k[:, None] < INPUTS - start
-            a, b = tl.load(weight_at + start, reads_weight, 0.0), tl.load(x_at + start, reads_x, 0.0)
-            total = tl.dot(a, b, total, input_precision="ieee")
-        if biases is not None:
-            total += tl.load(biases + first_row + column, has_weight, 0.0).to(tl.float32)
-        if ACTIVATION is not None:
-            gate, value = tl.split(tl.permute(tl.reshape(total, COLUMNS // 16, 2, 8, ROWS), 0, 2, 3, 1))
-            total = tl.reshape(activate(gate, value, ACTIVATION), COLUMNS // 2, ROWS)
-
-        output = column_tile * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
-        tl.store(
-            out + pair * size + output, total.to(out.dtype.element_ty), (place < count) & (output < size)
-        )
+            span: tl.constexpr = FORMAT.num_columns
+            total = sum_products(
+                matrices, scales, output, x, x_scales, row, is_live, 0, span, X_STRIDE, FORMAT, STEP
+            )
+            total = rescale(total, row_scales, output, x_scales, row, FORMAT)
+        finish(total, biases, output, out + pair * size, is_live, column_tile, OUTPUTS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

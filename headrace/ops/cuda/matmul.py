@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import hardware
+from headrace.ops.cuda.activation import activate
 
-_GROUP_ROWS = 2048  # programs that run together share so many rows, which then stay in the L2 cache
+GROUP_ROWS = 2048  # programs that run together share so many rows, which then stay in the L2 cache
 
 
 class Tile(NamedTuple):
@@ -87,12 +88,61 @@ def _launch(
         COLUMNS=tile.columns,
         ROWS=tile.rows,
         STEP=tile.step,
-        GROUP=_GROUP_ROWS // tile.rows,
+        GROUP=GROUP_ROWS // tile.rows,
         IS_EVEN=inputs % tile.step == 0,
         PASSED=num_passed,
         num_warps=tile.num_warps,
         num_stages=min(tile.num_stages, gpu.shared_bytes // stage_bytes),
     )
+
+
+@triton.jit
+def locate_tile(
+    num_rows: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's place among the tiles of rows, and among those of columns."""
+    group, index = tl.program_id(0) // (GROUP * column_tiles), tl.program_id(0) % (GROUP * column_tiles)
+    row_tiles = tl.minimum((num_rows + ROWS - 1) // ROWS - group * GROUP, GROUP)
+    return group * GROUP + index % row_tiles, index // row_tiles
+
+
+@triton.jit
+def list_outputs(
+    column_tile: tl.tensor, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """[COLUMNS, 1]: a tile's rows of the matrix, which is gated if there is an activation. All exist."""
+    own = tl.arange(0, COLUMNS)[:, None]
+    if ACTIVATION is None:
+        output = tl.minimum(column_tile * COLUMNS + own, OUTPUTS - 1)
+    else:
+        # Eight gates, then their eight values: so the tensor cores leave both in one thread.
+        gate = tl.minimum(column_tile * (COLUMNS // 2) + own // 16 * 8 + own % 8, OUTPUTS // 2 - 1)
+        output = gate + own // 8 % 2 * (OUTPUTS // 2)
+    return output
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    bias: tl.tensor | None,
+    output: tl.tensor,
+    out_rows: tl.tensor,
+    is_live: tl.tensor,
+    column_tile: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Adds the bias to the sums of `list_outputs`, applies the activation, and stores them."""
+    columns: tl.constexpr = total.shape[0]
+    rows: tl.constexpr = total.shape[1]
+    if bias is not None:
+        total += tl.load(bias + output).to(tl.float32)
+    if ACTIVATION is not None:
+        gate, value = tl.split(tl.permute(tl.reshape(total, columns // 16, 2, 8, rows), 0, 2, 3, 1))
+        total = tl.reshape(activate(gate, value, ACTIVATION), columns // 2, rows)
+    size: tl.constexpr = OUTPUTS if ACTIVATION is None else OUTPUTS // 2
+    column = column_tile * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+    tl.store(out_rows + column, total.to(out_rows.dtype.element_ty), is_live & (column < size))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -113,17 +163,15 @@ def _linear(
     IS_EVEN: tl.constexpr,
     PASSED: tl.constexpr,
 ) -> None:
-    group_programs = GROUP * ((outputs + COLUMNS - 1) // COLUMNS)
-    group, index = tl.program_id(0) // group_programs, tl.program_id(0) % group_programs
-    row_tiles = tl.minimum((num_rows + ROWS - 1) // ROWS - group * GROUP, GROUP)
-    row = (group * GROUP + index % row_tiles) * ROWS + tl.arange(0, ROWS)[None, :]
-    column = index // row_tiles * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    row_tile, column_tile = locate_tile(num_rows, (outputs + COLUMNS - 1) // COLUMNS, ROWS, GROUP)
+    row = row_tile * ROWS + tl.arange(0, ROWS)[None, :]
+    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
 
     head = tl.program_id(1)
     x_row = x + row.to(tl.int64) * x_stride + head * (PASSED + inputs)
     out_row = out + row.to(tl.int64) * out_stride + head * (PASSED + outputs)
     if PASSED > 0:  # noqa: SIM102, as only this condition is known to the compiler
-        if index < row_tiles:  # the programs of the first columns
+        if column_tile == 0:
             for start in range(0, PASSED, 16):
                 passed = start + tl.arange(0, 16)[:, None]
                 is_passed = (row < num_rows) & (passed < PASSED)

@@ -6,17 +6,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.ops.cuda import activation
+from headrace.ops.cuda.inputs import (
+    Gate,
+    Inputs,
+    allocate_rounded,
+    round_rows,
+    rounded_constants,
+    store_rounded,
+)
+from headrace.ops.cuda.packing import Packed
 from headrace.ops.reference.weights import Norm
 
 
 @dataclass(slots=True, eq=False)
 class Rows:
-    """(values + branch_norm(branch)) * factor. That waits for its first use, so a norm's kernel can do it."""
+    """(values + branch_norm(branch)) * factor. That waits for its first use, so a norm's kernel can do it.
+
+    A `gate` on the values waits too, for the kernel that rounds them.
+    """
 
     values: Tensor
     branch: Tensor | None = None
     branch_norm: Norm | None = None
     factor: float = 1.0
+    gate: Gate | None = None
     _normed: tuple[Norm, Tensor] | None = None  # a router and its experts read the same
     _is_lent: bool = False
 
@@ -27,6 +41,7 @@ class Rows:
     def read(self, norm: Norm | None = None) -> Tensor:
         """As [rows, size], whose rows need not be adjacent."""
         if norm is None:
+            self._apply_gate()
             if self.is_pending:
                 self._launch(None, None)
             return self.values
@@ -51,19 +66,32 @@ class Rows:
         self._launch(norm, out)
         return out
 
-    def _launch(self, norm: Norm | None, out: Tensor | None) -> None:
+    def round(self, norm: Norm | None, weight: Packed) -> Inputs:
+        """To the code of `weight`."""
+        if norm is None:
+            return round_rows(self.read() if self.is_pending else self.values, weight, self.gate)
+        self._launch(norm, None, rounded := allocate_rounded(self.values, weight))
+        return rounded
+
+    def _apply_gate(self) -> None:
+        if self.gate:
+            self.values, self.gate = activation.gate(self.gate.gates, self.values, self.gate.activation), None
+
+    def _launch(self, norm: Norm | None, out: Tensor | None, rounded: Inputs | None = None) -> None:
+        self._apply_gate()
         num_rows, size = self.values.shape
         total = self.values.new_empty(num_rows, size) if self.is_pending else None
-        wide = triton.next_power_of_2(size)
+        wide = triton.next_power_of_2(rounded.values.shape[1] if rounded else size)
         rows = max(2048 // wide, 1)
         _norm[(triton.cdiv(num_rows, rows),)](
             *(self.values, self.branch, *arguments(self.branch_norm), float(self.factor), total),
-            *(*arguments(norm), out, num_rows),
+            *(*arguments(norm), out, *(rounded or (None, None)), num_rows),
             STRIDE=self.values.stride(0),
             BRANCH_STRIDE=0 if self.branch is None else self.branch.stride(0),
             SIZE=size,
             WIDE=wide,
             ROWS=rows,
+            **rounded_constants(rounded),
             num_warps=8,
         )
         if total is not None:
@@ -97,13 +125,17 @@ def _norm(
     total: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
-    out: tl.tensor,
+    out: tl.tensor | None,
+    codes: tl.tensor | None,
+    scales: tl.tensor | None,
     num_rows: tl.tensor,
     STRIDE: tl.constexpr,
     BRANCH_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.arange(0, WIDE)[None, :]
@@ -118,5 +150,9 @@ def _norm(
             exact += added
         values = (exact * factor).to(values.dtype)
         tl.store(total + at, values, is_live)
-    if out is not None:
-        tl.store(out + at, _normalize(values.to(tl.float32), weight, epsilon, SIZE).to(values.dtype), is_live)
+    if weight is not None:
+        normed = _normalize(values.to(tl.float32), weight, epsilon, SIZE)
+        if out is not None:
+            tl.store(out + at, normed.to(values.dtype), is_live)
+        else:
+            store_rounded(normed, None, codes, scales, row, row < num_rows, 0, PADDED, GROUPS)

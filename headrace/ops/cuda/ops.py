@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from headrace.ops.cuda import delta_net, delta_plan, matmul, rotary, routing
+from headrace.ops.cuda import delta_net, delta_plan, matmul, quantized_matmul, rotary, routing
 from headrace.ops.cuda.activation import gate, soft_cap
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.experts import choose_tile, mix
 from headrace.ops.cuda.graphs import Shape
 from headrace.ops.cuda.layout import lay_out
 from headrace.ops.cuda.norm import Rows
+from headrace.ops.cuda.packing import Packed
+from headrace.ops.cuda.products import Products
 from headrace.ops.cuda.rows import gather, scatter
 from headrace.ops.paged import Cache
-from headrace.ops.parts import Activation, DeltaNet, Heads, Router
+from headrace.ops.parts import Activation, DeltaNet, Heads, Router, Stacked
 from headrace.ops.reference.ops import RowCache
 from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary
 from headrace.protocol.blocks import BLOCK_SIZE
@@ -28,28 +29,34 @@ class CudaOps:
 
     def __init__(self, owner: "CudaForward", shape: Shape) -> None:
         self._owner, self._shape, self._repeatable = owner, shape, owner.backend.repeatable
+        self._products = Products(self._repeatable, owner.backend.rounds_inputs)
         self._delta_plans: dict[int, delta_plan.Plan] = {}  # by the convolution's width
         self._lay_out(shape.num_rows, only_outputs=False)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        return Rows(gather(table.weight, self._layout.token_ids, scale))
+        weight, ids = table.weight, self._layout.token_ids
+        if isinstance(weight, Packed):
+            return Rows(quantized_matmul.embed(weight, ids, scale, self._owner.backend.torch_dtype))
+        assert isinstance(weight, Tensor)
+        return Rows(gather(weight, ids, scale))
 
     def insert_embeddings(self, residual: Rows, part: int = 0) -> Rows:
         self._owner.images.insert(x := residual.take(), part)
         return Rows(x)
 
-    def linear(self, x: Rows, norm: Norm | None, matrix: Matrix) -> Rows:
-        return Rows(self._multiply(x.read(norm), matrix))
+    def linear(self, x: Rows, norm: Norm | None, matrix: Matrix | Stacked) -> Rows:
+        return Rows(self._products.linear(x, norm, matrix))
 
-    def gated_linear(self, x: Rows, norm: Norm | None, matrix: Matrix, activation: Activation) -> Rows:
-        gates, values = self._multiply(x.read(norm), matrix).chunk(2, dim=1)
-        return Rows(gate(gates, values, activation))
+    def gated_linear(
+        self, x: Rows, norm: Norm | None, matrix: Matrix | Stacked, activation: Activation
+    ) -> Rows:
+        return self._products.gated(x, norm, matrix, activation)
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, norm: Norm | None = None) -> Rows:
         return self.add(residual, self.total(self.linear(x, None, matrix)), norm)
 
     def linear_per_head(self, x: Rows, matrices: Tensor, num_passed: int = 0) -> Rows:
-        return Rows(matmul.linear_per_head(x.read(), matrices, num_passed, self._tiles(matrices)))
+        return Rows(matmul.linear_per_head(x.read(), matrices, num_passed, self._products.tiles(matrices)))
 
     def rotate_and_store(self, x: Rows, heads: Heads, cache: Cache | None) -> Rows:
         return Rows(rotary.rotate_and_store(x.read(), heads, cache, self._angles(heads.rotary), self._layout))
@@ -81,8 +88,9 @@ class CudaOps:
     def mix_experts(
         self, x: Rows, norm: Norm | None, choices: routing.Choices, experts: Experts, activation: Activation
     ) -> Rows:
-        tile = choose_tile(choices, experts.down.dtype, self._tiles(experts.down))
-        return Rows(mix(x.read(norm), choices, experts, activation, tile))
+        rows = x.read(norm)
+        tile = choose_tile(choices, rows.dtype, self._products.tiles(rows))
+        return Rows(mix(rows, choices, experts, activation, tile, self._products.rounds_inputs))
 
     def save(self, x: Rows, cache: RowCache) -> None:
         scatter(cache.rows, self._layout.places[cache.group], x.read())
@@ -117,7 +125,7 @@ class CudaOps:
         out = self._owner.allocate_result(size if matrix is None else len(matrix.weight))[:num_rows]
         if matrix is None:
             return Rows(x.normalize(norm, out))
-        self._multiply(x.read(norm), matrix, out)
+        self._products.linear(x, norm, matrix, out)
         if cap:
             soft_cap(out, cap)
         return Rows(out)
@@ -134,15 +142,3 @@ class CudaOps:
             places = self._owner.images.places
             self._known_angles[id(table)] = rotary.look_up_angles(table, self._layout, places)
         return self._known_angles[id(table)]
-
-    def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
-        if self._repeatable:
-            return matmul.linear(x, *matrix, self._tiles(x), out)
-        if matrix.bias is None:
-            return torch.mm(x, matrix.weight.T, out=out)
-        return torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
-
-    def _tiles(self, like: Tensor) -> tuple[matmul.Tile, ...]:
-        if self._repeatable and like.is_cuda:
-            return matmul.agreeing_tiles(like.device, like.dtype)
-        return matmul.all_tiles(like.dtype)

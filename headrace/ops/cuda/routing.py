@@ -20,6 +20,7 @@ _MOST_FEW_ROWS = 512
 
 class Choices(NamedTuple):
     weights: Tensor  # float32 [rows, top_k], best first. A padding row's are not written
+    experts: Tensor  # [rows, top_k]. Even a padding row's exist
     pairs: Tensor  # [experts, rows], valid up to each expert's count
     counts: Tensor  # [experts, COUNT_STRIDE], in the first column
     num_live: Tensor  # on the device: the rows from there on are padding, and are in no list
@@ -29,6 +30,7 @@ def route(x: Tensor, router: Router, num_live: Tensor, repeatable: bool) -> Choi
     num_rows, num_experts = len(x), router.num_experts
     choices = Choices(
         x.new_empty(num_rows, router.top_k, dtype=torch.float32),
+        x.new_empty(num_rows, router.top_k, dtype=torch.int32),
         x.new_empty(num_experts, num_rows, dtype=torch.int32),
         x.new_empty(num_experts, COUNT_STRIDE.value, dtype=torch.int32),
         num_live,
@@ -112,6 +114,7 @@ def _choose(
     choice_bias: tl.tensor | None,
     scales: tl.tensor | None,
     weights: tl.tensor,
+    experts: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     num_live: tl.tensor,
@@ -166,6 +169,7 @@ def _choose(
         scores *= tl.load(scales + expert, exists, 0.0)
     pair, is_chosen = row * TOP_K + ranks, (ranks < TOP_K) & (row < tl.load(num_live))
     tl.store(weights + pair, scores, is_chosen)
+    tl.store(experts + pair, expert, (ranks < TOP_K) & (row < num_rows))
     count = counts + tl.broadcast_to(expert * COUNT_STRIDE, ROWS, LANES)
     place = tl.atomic_add(count, 1, is_chosen, sem="relaxed")
     tl.store(pairs + expert * num_rows + place, pair, is_chosen)

@@ -44,7 +44,7 @@ class ReferenceBackend:
         return Rotary(table.to(self.device.torch), axes.to(self.device.torch, torch.int32))
 
     def load_matrix(self, weight: Weight, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        _write(own := self._allocate(weight), weight)
+        self._write(own := self._allocate(weight), weight)
         return Matrix(own, None if bias is None else self._copy(bias))
 
     def load_per_head(self, weights: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class ReferenceBackend:
             stacks = stacks or [None if each is None else self._allocate(each, count) for each in expert]
             for stack, weight in zip(stacks, expert, strict=True):
                 if weight is not None:
-                    _write(stack[number], weight)
+                    self._write(stack[number], weight)
         return Experts(*stacks)
 
     def block_bytes(self, part: Stateful) -> int:
@@ -101,10 +101,9 @@ class ReferenceBackend:
     def _copy(self, tensor: Tensor) -> Tensor:
         return self._empty(*tensor.shape).copy_(tensor)
 
-
-def _write(target: Any, weight: Weight) -> None:
-    if isinstance(weight, Tensor):
-        target.copy_(weight)
-        return
-    for name, tensor in weight.tensors().items():
-        getattr(target, name).copy_(tensor)
+    def _write(self, target: Any, weight: Weight) -> None:
+        if isinstance(weight, Tensor):
+            target.copy_(weight)
+            return
+        for name, tensor in weight.tensors().items():
+            getattr(target, name).copy_(tensor)

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.parts import Activation
-from headrace.ops.quantized import Weight, dense
+from headrace.ops.quantized import Weight
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702  # of `Activation.CLAMPED_SILU`
+_WEIGHTS_AT_A_TIME = 1 << 24
 
 
 class Matrix(NamedTuple):
@@ -37,8 +38,15 @@ class Experts(NamedTuple):
 
 
 def multiply(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """A quantized matrix is expanded for this product alone, and the rows are not rounded."""
-    return functional.linear(x, dense(weight).to(x.dtype), bias)
+    """A quantized matrix is expanded for this product alone, a part at a time. The rows are not rounded."""
+    if isinstance(weight, Tensor):
+        return functional.linear(x, weight.to(x.dtype), bias)
+    step = max(_WEIGHTS_AT_A_TIME // weight.num_columns, 1)
+    parts = (slice(start, start + step) for start in range(0, len(weight), step))
+    products = [
+        multiply(x, weight[rows].dequantize(), None if bias is None else bias[rows]) for rows in parts
+    ]
+    return torch.cat(products, dim=-1)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
