@@ -21,7 +21,8 @@ _PREFIXES = (
     "language_model.",
 )
 _FIRST_TENSOR = "layers.0.input_layernorm.weight"
-_MOST_MAPPED_BYTES = 64 << 20
+_LEAST_MAPPED_BYTES = 64 << 20
+_MOST_OPENINGS = 32  # of one file, whose header can list 100,000 tensors of quantized experts
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPES = {
     "F16": "float16",
@@ -46,7 +47,7 @@ class Checkpoint:
         self._files: dict[str, Path] = {}
         self._open_path: Path | None = None
         self._open_file: Any = None
-        self._mapped_bytes = 0
+        self._mappable_bytes = 0  # before the file is opened again
         for file in weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
@@ -88,7 +89,7 @@ class Checkpoint:
     def read(self, name: str, *shape: int, part: Index = ()) -> torch.Tensor:
         """Reads no more than `part`. The kernels trust the config's sizes, so `shape` is checked."""
         if name in self and (dtype := self.dtype(name)) not in FLOATS:
-            cause = "only matrices can be quantized" if self.scheme else "the config names no quantization"
+            cause = "Headrace needs it plain" if self.scheme else "the config names no quantization"
             raise StartupError(f"Tensor {name} is {dtype}, but {cause}.")
         return self.read_raw(name, *shape, part=part)
 
@@ -100,13 +101,14 @@ class Checkpoint:
             raise StartupError(f"Tensor {name} has shape {stored_shape}, but config.json implies {shape}.")
         file = self._open(name)
         tensor: torch.Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
+        self._mappable_bytes -= tensor.nbytes
         return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).contiguous()
 
     def _open(self, name: str) -> Any:
         """The tensor's file. Opening one parses its whole header, but pages stay mapped while it is open."""
-        if self._files[name] != self._open_path or self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self._open_path, self._mapped_bytes = self._files[name], 0
+        if self._files[name] != self._open_path or self._mappable_bytes < 0:
+            self._open_path = self._files[name]
+            self._mappable_bytes = max(self._open_path.stat().st_size // _MOST_OPENINGS, _LEAST_MAPPED_BYTES)
             self._open_file = safe_open(self._open_path, "pt", self._device)
         return self._open_file
 

@@ -92,8 +92,10 @@ class Quantized:
         if self.order is not None:
             columns = self.order.argsort(stable=True)[start:stop]
         if self.scales is None:
-            return replace(self, codes=pack(codes[:, columns], self.code), num_inputs=stop - start)
-        return self.regroup(codes[:, columns], columns // self.group_size)
+            return replace(
+                self, codes=pack(_take_columns(codes, columns), self.code), num_inputs=stop - start
+            )
+        return self.regroup(_take_columns(codes, columns), columns // self.group_size)
 
     def regroup(self, codes: Tensor, groups: Tensor) -> "Quantized":
         """With other `codes`, a byte for each input. `groups` says which of these scales each takes."""
@@ -111,9 +113,8 @@ class Quantized:
         places += (fillers.cumsum(0) - fillers).repeat_interleave(counts)
         if places.equal(order):
             return replace(result, codes=pack(codes, self.code), order=None)
-        spread = codes.new_zeros(len(codes), len(kept) * size)
-        spread[:, places] = codes[:, order]
-        inputs = order.new_full(spread.shape[1:], len(order)).index_copy(0, places, order)
+        inputs = order.new_full((len(kept) * size,), len(order)).index_copy(0, places, order)
+        spread = _take_columns(codes, inputs.clamp(max=len(order) - 1))  # a filler's code does not matter
         return replace(result, codes=pack(spread, self.code), order=inputs.int())
 
     def unpacked(self) -> Tensor:
@@ -196,6 +197,10 @@ def _concatenate(weights: list[Weight]) -> Weight:
         return torch.cat([dense(each) for each in weights])
     names = (name for name in first.tensors() if name != "order")
     return first._with({name: torch.cat([getattr(each, name) for each in weights]) for name in names})
+
+
+def _take_columns(codes: Tensor, columns: Tensor) -> Tensor:
+    return codes.gather(1, columns.expand(len(codes), -1))  # several times as fast as indexing
 
 
 def _group_size(counts: list[int], largest: int) -> int:

@@ -1,5 +1,6 @@
 """Quantized checkpoints, against their reference implementations."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ from tests.models.quantized.checkpoints import (
 
 WHOLE_PROMPT = probe.Chunk(PROMPT, 0, range(2), len(PROMPT))
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"
+EXPERTS = "model.layers.0.mlp.experts"
 
 
 def make_runner(folder, ranks=None, **settings):
@@ -59,11 +61,11 @@ def test_the_logprobs_are_those_of_the_references_dequantized_model(name):
 def test_the_cpu_kernels_are_close_and_give_the_same_logits_in_a_batch(name):
     runner = make_runner(FOLDER / name, backend="cpu")
     alone = logits(runner, WHOLE_PROMPT)
-    errors = (alone.log_softmax(1) - expected(name)["logprobs"]).abs().amax(1)
-    # Where two experts nearly tie, rounding can choose the other.
-    assert errors.quantile(0.85 if "moe" in name else 1.0) < 0.25
+    errors = (alone.log_softmax(1) - expected(name)["logprobs"]).abs()
+    # Activations are rounded to 8 bits. Where two experts nearly tie, that can choose the other.
+    assert errors.mean() < 0.08 and errors.amax(1).quantile(0.85 if "moe" in name else 1.0) < 0.4
     other = probe.Chunk(random_ids(7, 1, VOCAB_SIZE), 0, [2])
-    first = logits(runner, other, probe.Chunk(PROMPT[:-1], 0, [3, 4], len(PROMPT) - 1))[1:]
+    first = logits(runner, probe.Chunk(PROMPT[:-1], 0, [3, 4], len(PROMPT) - 1), other)[:-1]
     assert torch.cat([first, logits(runner, probe.Chunk(PROMPT[-1:], len(PROMPT) - 1, [3, 4]))]).equal(alone)
 
 
@@ -149,6 +151,41 @@ def test_gptqs_second_format_has_no_offset(tmp_path, field):
 def test_fp8_with_vllms_names(tmp_path):
     folder = changed("modelopt-fp8-side-file", tmp_path, quant_method="fp8")
     assert_matches(make_runner(folder, **REFERENCE), "modelopt-fp8-side-file")
+
+
+def test_a_quantized_head_beside_a_tied_embedding(tmp_path):
+    file = changed("gptq-act-order-head", tmp_path) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    assert_matches(make_runner(tmp_path, **REFERENCE), "gptq-act-order-head")
+
+
+def test_stacked_experts_with_a_scale_for_each_half(tmp_path):
+    def stacked(tensors):
+        def stack(role, *names):
+            parts = ([tensors[f"{EXPERTS}.{number}.{name}.{role}"] for name in names] for number in range(4))
+            return torch.stack([(torch.cat if each[0].dim() else torch.stack)(each) for each in parts])
+
+        roles = {"weight": "", "weight_scale": "_weight_scale", "weight_scale_2": "_weight_scale_2"}
+        return {name: None for name in tensors if name.startswith(EXPERTS)} | {
+            f"{EXPERTS}.{name}{suffix}": stack(role, *names)
+            for name, names in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items()
+            for role, suffix in roles.items()
+        }
+
+    folder = changed("modelopt-mixed-moe", tmp_path, stacked)
+    assert_matches(make_runner(folder, **REFERENCE), "modelopt-mixed-moe")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1), (3, 24), (3, 24, 1)])
+@pytest.mark.parametrize(("name", "scale"), [("up", "up_scale_inv"), ("up.weight", "up.weight_scale")])
+def test_each_shape_of_a_stacks_scales(tmp_path, name, scale, shape, is_transposed):
+    codes, scales = torch.randn(3, 24, 32).to(torch.float8_e4m3fn), torch.rand(shape)
+    tensors = {name: codes.mT if is_transposed else codes, scale: scales}
+    checkpoint = Checkpoint(changed("fp8-tensor", tmp_path, lambda _: tensors))
+    whole = codes.float() * scales.view(*shape, *[1] * (3 - len(shape)))
+    part = Stored(checkpoint, name, 24, 32, slice(4, 20), 3, 2, is_transposed).load()
+    assert part.dequantize().equal(whole[2, 4:20])
 
 
 def test_quantize_rounds_only_what_the_checkpoint_left_plain():

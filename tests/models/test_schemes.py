@@ -116,7 +116,7 @@ def test_an_unknown_scheme_is_refused_by_name(tmp_path, files, name):
     [
         stated("fp8", weight_block_size=128),
         compressed(config_groups=[1]),
-        stated("modelopt", quant_algo="MIXED_PRECISION"),
+        stated("modelopt", quant_algo="MIXED_PRECISION", quantized_layers=["a"]),
     ],
 )
 def test_a_malformed_scheme(tmp_path, files):

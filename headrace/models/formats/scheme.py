@@ -58,10 +58,9 @@ def parse_scheme(model: str, config: Json, read_file: Callable[[str], Json]) -> 
         raise StartupError(
             f"Model {model!r} is quantized with {named}, which Headrace does not support."
         ) from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+    except (AttributeError, TypeError, ValueError) as error:
         raise StartupError(
-            f"The {method} quantization in {side_file or 'config.json'} of {model!r} is not valid: {cause}."
+            f"The {method} quantization in {side_file or 'config.json'} of {model!r} is not valid: {error}."
         ) from None
 
 
@@ -139,10 +138,11 @@ def _gptq(fields: Json) -> Scheme:
         _forbid(each, "is_marlin_format", "rotation", "adapter")
     for name in ("checkpoint_format", "format"):
         _require(fields, name, "gptq", "gptq_v2")
+    blocks = _groups(each.get("group_size", 128) for each in variants)
     return Scheme(
-        blocks=_groups(each.get("group_size", 128) for each in variants),
+        blocks=blocks,
         is_symmetric=bool(fields.get("sym", True)),
-        has_act_order=bool(fields.get("desc_act") and not fields.get("static_groups")),
+        has_act_order=bool(blocks and fields.get("desc_act") and not fields.get("static_groups")),
         zero_offset=int(str(fields.get("checkpoint_format") or fields.get("format")).lower() != "gptq_v2"),
     )
 
@@ -180,15 +180,17 @@ def _compressed_tensors(fields: Json) -> Scheme:
 def _modelopt(fields: Json) -> Scheme:
     fields = fields.get("quantization") or fields
     is_mixed = fields.get("quant_algo") == "MIXED_PRECISION"
-    layers = list(fields["quantized_layers"].values()) if is_mixed else [fields]
+    layers = list((fields.get("quantized_layers") or {}).values()) if is_mixed else [fields]
     algorithms = {str(each["quant_algo"]).upper() for each in layers if each.get("quant_algo")}
     if others := algorithms.difference(_MODELOPT_ALGORITHMS):
         raise _Unsupported(min(others))
     for each in layers:
         _forbid(each, "pre_quant_scale")
+        if "NVFP4" in str(each.get("quant_algo")).upper():
+            _require(each, "group_size", 16)
     _forbid(fields, "sparsity", "sparse_algo")
     return Scheme(
-        blocks=_groups(each.get("group_size") or 16 for each in layers) | {_USUAL_BLOCK},
+        blocks=_groups([16]) | {_USUAL_BLOCK},
         rounded_inputs=frozenset({"float"} if algorithms.intersection(_MODELOPT_W8A8) else ()),
     )
 
