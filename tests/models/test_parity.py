@@ -32,6 +32,11 @@ from tests.models.parity import (
 from tests.models.shapes import ADAPTED, SHAPES
 from tests.tiny_models import save_tiny_model
 
+CHAT = [
+    {"role": "user", "content": "What is a headrace?"},
+    {"role": "assistant", "content": "It is the channel that carries water from a river to a mill wheel."},
+]
+
 
 @pytest.fixture(scope="module", params=SHAPES)
 def shaped_model(request, tmp_path_factory):
@@ -109,14 +114,7 @@ def test_greedy_output_is_that_of_transformers(tiny_model):
 @pytest.fixture(scope="module")
 def smollm_logprobs(smollm):
     """A chat, and transformers' float32 logprobs at each of its positions."""
-    messages = [
-        {"role": "user", "content": "What is a headrace?"},
-        {
-            "role": "assistant",
-            "content": "It is the channel that carries water from a river to a mill wheel.",
-        },
-    ]
-    ids = AutoTokenizer.from_pretrained(smollm).apply_chat_template(messages, return_dict=False)
+    ids = AutoTokenizer.from_pretrained(smollm).apply_chat_template(CHAT, return_dict=False)
     model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     with torch.no_grad():
         return ids, model(torch.tensor([ids])).logits[0].log_softmax(1)
@@ -142,21 +140,21 @@ def test_cpu_agrees_with_transformers_on_smollm(smollm, smollm_logprobs, kernels
 
 
 @pytest.mark.slow
-def test_cpu_agrees_with_transformers_on_a_published_mixture_of_experts():
+@torch.no_grad()
+def test_a_published_mixture_of_experts_agrees_with_transformers():
+    """Rounding changes this model's choice of experts often, so transformers' own bfloat16 sets the bound."""
     folder = fetch_model("ibm-granite/granite-3.1-1b-a400m-instruct")
-    messages = [{"role": "user", "content": "What is a headrace?"}]
-    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False
-    )
-    engine = make_engine(folder, backend="cpu", threads=2, max_model_len=256, kv_cache_tokens=256)
-    run(engine, sequence := make_sequence("a", list(prompt), max_tokens=32, temperature=0))
-    ids = sequence.token_ids[:-1]
-    chunk = probe.Chunk(ids, 0, range(16), num_outputs=len(ids))
-    actual = probe.run(engine.runner.logits, engine.runner.table, [chunk]).log_softmax(1)
+    ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT, return_dict=False)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
 
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
-    assert generated(sequence) == expected[len(prompt) - 1 :].argmax(1).tolist()
-    errors = (actual - expected).gather(1, expected.topk(5).indices).abs()
-    assert errors.mean() < 0.02  # a near-tie between two experts can make a single one larger
+    def errors(logits):
+        return (logits.float().log_softmax(1) - expected).gather(1, expected.topk(5).indices).abs()
+
+    def logits(backend):
+        runner = Runner(folder, engine_config(backend=backend, max_model_len=128, kv_cache_tokens=128))
+        return probe.run(runner.logits, runner.table, [probe.Chunk(ids, 0, range(8), len(ids))])
+
+    bound = errors(model.bfloat16()(torch.tensor([ids])).logits[0]).mean()
+    assert errors(logits("reference")).max() < 1e-3
+    assert errors(logits("cpu")).mean() < bound
