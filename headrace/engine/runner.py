@@ -63,7 +63,10 @@ class Runner:
         for group, count in shape.count_blocks(room, self.num_slots).items():
             self.num_blocks[group] = self._agree(count)
         if not (max_model_len := shape.longest_sequence(self.num_blocks)):
-            raise StartupError("The weights leave no memory for the KV cache. Raise --tensor-parallel.")
+            raise StartupError(
+                "The weights leave no memory for the KV cache. "
+                "Lower --max-num-batched-tokens or raise --tensor-parallel."
+            )
         self.logits, self.hidden_states, self.drafts = model.network.compile(self.num_blocks, self.table)
         if self.draft_model:  # it has a cache of its own, under the same block numbers
             self._draft_logits = self.draft_model.network.compile(self.num_blocks, self.table).logits
@@ -131,12 +134,18 @@ class Runner:
         return self._ranks.least(count) if self._ranks else count
 
     def _estimate_room(self, config: EngineConfig) -> int:
-        return int(self.backend.default_cache_bytes() * _memory_share(config))
+        share = _memory_share(config)
+        if self._measures_room(config):
+            return sizing.estimate_free_bytes(config.max_num_batched_tokens, self.model.vocab_size, share)
+        return int(self.backend.default_cache_bytes() * share)
+
+    def _measures_room(self, config: EngineConfig) -> bool:
+        return config.device == "cuda" and self.backend.is_triton
 
     def _room_for_attention(self, config: EngineConfig) -> int:
         """The bytes that running states and snapshots leave."""
         shape = self.cache_shape
-        if config.device == "cuda" and self.backend.is_triton:  # it measures with the running states in place
+        if self._measures_room(config):  # with the running states in place
             compile_passes = partial(self.model.network.compile, dict.fromkeys(shape.block_bytes, 1))
             rows, share = config.max_num_batched_tokens, _memory_share(config)
             room = sizing.free_bytes(compile_passes, self.table, rows, share)

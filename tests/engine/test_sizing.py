@@ -1,9 +1,13 @@
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from headrace.engine.config import EngineConfig
 from headrace.engine.groups import FullGroup, WindowGroup
+from headrace.engine.runner import Runner
 from headrace.engine.sizing import CacheShape
 from headrace.ops.table import FULL, RECURRENT, Retention
 from headrace.protocol.blocks import BLOCK_SIZE
@@ -51,6 +55,19 @@ def test_a_draft_models_window_frees_nothing():
 )
 def test_recurrent_states_take_half_of_the_room_and_then_cost_slots(room, counts):
     assert QWEN3_5.count_states(room) == counts
+
+
+@pytest.mark.parametrize(("weight_bytes", "share"), [(66 * GIB, 1.0), (51 * GIB, 1.0), (20 * GIB, 0.5)])
+def test_on_a_gpu_states_leave_room_for_a_step_and_for_attention(monkeypatch, weight_bytes, share):
+    """The first is Qwen3.5-35B-A3B on an H100."""
+    total, vocab_size, runner = 79 * GIB, 248_320, Runner.__new__(Runner)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weight_bytes, total))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weight_bytes)
+    runner.model, runner.backend = SimpleNamespace(vocab_size=vocab_size), SimpleNamespace(is_triton=True)
+    num_slots, num_snapshots = QWEN3_5.count_states(runner._estimate_room(replace(GPU, num_gpus=share)))
+    states = (num_slots + num_snapshots) * QWEN3_5.slot_bytes
+    step = 2 * GPU.max_num_batched_tokens * vocab_size + GIB
+    assert num_slots >= 8 and 0.93 * share * total - weight_bytes - step - states >= states
 
 
 def test_a_sequence_of_the_longest_length_runs_alone_in_any_room():

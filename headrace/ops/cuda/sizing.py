@@ -14,6 +14,7 @@ from headrace.protocol.errors import StartupError
 
 _SPARE = 0.07  # of the replica's share: for fragmentation, an image encoder and a draft model's graphs
 _MOST_LOGPROBS = 20
+_STEP_BYTES_PER_LOGIT = 3  # two for itself, and an allowance for the rest of the step
 
 
 def warm_up(forward: Forward, table: SlotTable) -> None:
@@ -24,6 +25,12 @@ def warm_up(forward: Forward, table: SlotTable) -> None:
 def worst_step(forward: Forward, table: SlotTable, max_rows: int) -> None:
     """The largest batch, with logprobs for every row."""
     _sample_all(forward, table, _largest_batch(table, max_rows))
+
+
+def estimate_free_bytes(max_rows: int, vocab_size: int, share: float) -> int:
+    """About what `free_bytes` will find, for what must be sized before a step can run."""
+    torch.cuda.empty_cache()
+    return _left_beside(torch.cuda.memory_reserved() + _STEP_BYTES_PER_LOGIT * max_rows * vocab_size, share)
 
 
 def free_bytes(
@@ -45,12 +52,17 @@ def free_bytes(
             "The GPU has no room for the largest step. Lower --max-num-batched-tokens or --max-model-len, "
             "or raise --tensor-parallel."
         ) from None
-    peak = torch.cuda.max_memory_reserved()
-    free, total = torch.cuda.mem_get_info()  # while the graphs exist: the driver holds memory for them too
-    usable = min(share * total, free + torch.cuda.memory_reserved())
+    # While the graphs exist: the driver holds memory for them too.
+    left = _left_beside(torch.cuda.max_memory_reserved(), share)
     del passes
     gc.collect()
     torch.cuda.empty_cache()
+    return left
+
+
+def _left_beside(peak: int, share: float) -> int:
+    free, total = torch.cuda.mem_get_info()
+    usable = min(share * total, free + torch.cuda.memory_reserved())
     return int(usable - _SPARE * share * total - peak)
 
 
