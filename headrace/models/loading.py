@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from headrace.engine.ranks import Ranks
     from headrace.models.adapter import Adapter
 
+_HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # DeepSeek's name, and Qwen's
+
 
 @dataclass(frozen=True, slots=True)
 class Model:
@@ -81,6 +83,9 @@ def check_model(folder: Path, config: "EngineConfig", num_ranks: int = 1) -> Non
         check_divisible(description, num_ranks)
     if _runs_fused(description, config):
         build_blank(description, mtp=config.mtp)
+        for field in _HEAD_COUNTS if config.mtp else ():
+            if getattr(description, field, None) == 0:
+                raise StartupError(f"--mtp needs a prediction head, and the config's {field} is 0.")
     else:
         from headrace.models.adapter import check_adaptable
 

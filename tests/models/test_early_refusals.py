@@ -63,6 +63,8 @@ def assert_refused_early(hub, start, message, **settings):
         (model(**DYNAMIC), {}, f"--model {REPO}: Rotary scaling 'dynamic' is not supported"),
         (model(), {"tensor_parallel": 3}, "--tensor-parallel 3 does not divide"),
         (model(), {"mtp": True}, "--mtp needs a prediction head"),
+        (model(model_type="glm4_moe", num_nextn_predict_layers=0), {"mtp": True}, "predict_layers is 0"),
+        (model(**HYBRID, mtp_num_hidden_layers=0), {"mtp": True}, "mtp_num_hidden_layers is 0"),
         (model(), {"max_model_len": 513}, "above the model's context of 512"),
         (model(), {"hf_overrides": DYNAMIC}, "with --hf-overrides: Rotary scaling 'dynamic'"),
     ],
