@@ -26,19 +26,24 @@ def save_toy_model(folder: Path) -> Path:
 
 def save_byte_model(folder: Path) -> Path:
     """A Llama whose tokens are bytes, which loads in milliseconds."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder.mkdir()
+    save_byte_tokenizer(folder)
+    ids = {"vocab_size": 257, "bos_token_id": None, "eos_token_id": 256}
+    return _save_random(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **_TEXT, **ids)), folder
+    )
+
+
+def save_byte_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({text: number for number, text in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
-    folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
-    ids = {"vocab_size": 257, "bos_token_id": None, "eos_token_id": 256}
-    return _save_random(
-        AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **_TEXT, **ids)), folder
-    )
 
 
 def _save_random(model: Any, folder: Path) -> Path:
