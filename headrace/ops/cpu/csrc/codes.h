@@ -1,52 +1,74 @@
-// The codes of quantized weights: how each is stored, and what it is multiplied as.
+// The codes of weights: how each is stored, and what it is multiplied as.
 //
-// A unit is one vector of a strip's codes. It is read as kSteps vectors of weights, and each of those
-// meets four bytes of a row of activations. A weight's value is (what is read - kOffset) * kFactor.
+// A code reads a unit of a strip as kSteps vectors of weights, and each of those meets four bytes of an
+// encoded row. A quantized weight's value is (what is read - kOffset) * kFactor.
 #pragma once
 
+#include <type_traits>
+
+#include "formats.h"
 #include "interface.h"
-#include "vector.h"
 
 namespace headrace {
 
-// Four unsigned bytes in each lane, times four int8 activations. The sums are exact.
+constexpr int kMostTileRows = kLanes > 4 ? 6 : 3;  // more of the portable tiles would only slow the build
+
+// Two 16-bit weights in each lane, times two activations. The sums run through the whole row.
+template <class Format>
+struct PairDot {
+  using Sum = typename Format::Sum;
+  static constexpr int kStepInputs = 2, kTileRows = Format::kTileRows;
+  static constexpr bool kHasSpans = false;
+
+  static Sum add(Sum sum, Words weights, Words inputs) { return Format::dot(sum, inputs, weights); }
+  static Floats value(Sum sum) { return Format::value(sum); }
+};
+
+// Four unsigned bytes in each lane, times four int8 activations. The sums of a span are exact.
 struct ByteDot {
   using Sum = Ints;
-  static constexpr int kStepInputs = 4;
+  static constexpr int kStepInputs = 4, kTileRows = kLanes == 8 ? 5 : kMostTileRows;  // AVX2 needs a register more
+  static constexpr bool kHasSpans = true;
 
   static Sum add(Sum sum, Words weights, Words inputs) { return dot_quads(sum, weights, inputs); }
   static Floats value(Sum sum) { return to_floats(sum); }
 };
 
-// The same for weights so small that the sums of a span fit 16 bits.
-struct SmallDot {
-  using Sum = Ints;
-  static constexpr int kStepInputs = 4;
+// The same, with an instruction less, for weights so small that the sums of a span fit 16 bits.
+struct ShortDot : ByteDot {
+  static constexpr int kTileRows = kMostTileRows;
 
   static Sum add(Sum sum, Words weights, Words inputs) { return dot_small_quads(sum, weights, inputs); }
   static Floats value(Sum sum) { return to_floats(small_total(sum)); }
 };
 
+// For INT8 without groups, whose offset is taken off as an integer and whose spans need no scale of the weights.
+struct UngroupedDot : ByteDot {};
+
+using NibbleDot = std::conditional_t<kBytePairsSaturate, ShortDot, ByteDot>;
+
 struct FloatDot {
   using Sum = Floats;
-  static constexpr int kStepInputs = 1;
+  static constexpr int kStepInputs = 1, kTileRows = kMostTileRows;
+  static constexpr bool kHasSpans = true;
 
   static Sum add(Sum sum, Words weights, Words inputs) { return multiply_add((Floats)weights, (Floats)inputs, sum); }
   static Floats value(Sum sum) { return sum; }
 };
 
-// Weights that are stored as they are multiplied, Steps vectors to a unit.
-template <class Arithmetic, int Steps>
+// Weights that lie as they are multiplied.
+template <class Arithmetic>
 struct Expanded {
   using Dot = Arithmetic;
-  static constexpr int kSteps = Steps, kUnitBytes = Steps * sizeof(Words);
+  static constexpr int kSteps = 2, kUnitBytes = kSteps * sizeof(Words);
 
   static Words read(const char* unit, int step) { return load<Words>(unit + step * sizeof(Words)); }
 };
 
-// Each code's write() takes, in each lane, four bytes of that output's row as ops/quantized.py packs it.
+// A quantized code's write() stores one vector. Each lane has four bytes of its output's row, as
+// ops/quantized.py packs them.
 
-struct Int8Code : Expanded<ByteDot, 1> {
+struct Int8Code : Expanded<ByteDot> {
   static constexpr float kOffset = 128, kFactor = 1;
 
   static void write(char* unit, Words codes) { store(unit, codes ^ 0x80808080u); }
@@ -54,7 +76,7 @@ struct Int8Code : Expanded<ByteDot, 1> {
 
 // A lane's low nibbles are its first four inputs, and the high ones the next four.
 struct Int4Code {
-  using Dot = SmallDot;
+  using Dot = NibbleDot;
   static constexpr int kSteps = 2, kUnitBytes = sizeof(Words);
   static constexpr float kOffset = 8, kFactor = 1;
 

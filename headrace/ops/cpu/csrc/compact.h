@@ -7,12 +7,13 @@
 // pairs 2 and 3, and the codes, in the low halves for the first vector and the high for the second.
 #pragma once
 
-#include "formats.h"
+#include "codes.h"
 
 namespace headrace {
 
 struct Compact {
-  static constexpr long kUnitInputs = 8, kVectorBytes = 4 * kLanes, kUnitBytes = 3 * kVectorBytes;
+  using Dot = PairDot<Int16>;
+  static constexpr int kSteps = 4, kUnitInputs = 8, kVectorBytes = 4 * kLanes, kUnitBytes = 3 * kVectorBytes;
 
   static float scale(const float* x, int size) {
     Floats peak{};
@@ -43,16 +44,10 @@ struct Compact {
     return (static_cast<uint8_t>(strip[place.byte]) << (code & 7)) * (code & 8 ? -1 : 1);
   }
 
-  // Calls body(pair, weights) for the four pairs of a unit.
-  template <class Body>
-  [[gnu::always_inline]] static void expand(const char* unit, Body body) {
-    const Words codes = load<Words>(unit + 2 * kVectorBytes);
-    for (int half = 0; half < 2; half++) {
-      const Words bytes = load<Words>(unit + half * kVectorBytes);
-      const Words factors = signed_powers((codes >> (4 * half)) & 0x0f0f0f0fu);
-      body(2 * half, dot_bytes(bytes & 0x00ff00ffu, factors));
-      body(2 * half + 1, dot_bytes(bytes & 0xff00ff00u, factors));
-    }
+  static Words read(const char* unit, int pair) {
+    const Words codes = load<Words>(unit + 2 * kVectorBytes), bytes = load<Words>(unit + pair / 2 * kVectorBytes);
+    const Words factors = signed_powers((codes >> (pair / 2 * 4)) & 0x0f0f0f0fu);
+    return dot_bytes(bytes & (pair % 2 ? 0xff00ff00u : 0x00ff00ffu), factors);
   }
 
  private:

@@ -25,8 +25,9 @@ struct Span {
 };
 
 // The inputs whose products are summed before they are scaled. They lie within one group of the weights.
+// Spans of 64 double the error of 32, which beside that of INT4 weights is little. FP8 has no rounding.
 inline int span_size(const Matrix& matrix) {
-  const int most = matrix.storage == kFp4 ? 32 : 64;  // or the sums of SmallDot could leave 16 bits
+  const int most = matrix.storage == kInt4 || matrix.storage == kFp8 ? 64 : 32;  // ShortDot allows no more
   return matrix.group_size ? std::min(matrix.group_size & -matrix.group_size, most) : most;
 }
 

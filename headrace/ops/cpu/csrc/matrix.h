@@ -1,8 +1,8 @@
 // The packed layout of a weight matrix.
 //
-// A strip is kLanes outputs, stored [inputs / 2][kLanes][2]. A panel is four strips. Strip j of
-// every panel lies in quarter j of the memory, so a pass over the panels reads four sequential
-// streams, which one core pulls from memory faster than a single stream.
+// A strip is kLanes outputs, and a panel is four strips. Strip j of every panel lies in quarter j
+// of the memory, so a pass over the panels reads four sequential streams, which one core pulls
+// from memory faster than a single stream.
 #pragma once
 
 #include "compact.h"
@@ -14,24 +14,28 @@ constexpr int kPanelStrips = 4, kPanelOutputs = kPanelStrips * kLanes;
 
 // The strips of a panel.
 struct Strips {
-  const char* first;
+  char* first;
   long gap;
 
-  const char* operator[](int v) const { return first + v * gap; }
+  char* operator[](int v) const { return first + v * gap; }
 };
 
+inline Strips panel_strips(const Matrix& matrix, long panel, long strip_bytes) {
+  return {matrix.data + panel * strip_bytes, matrix.outputs / kPanelOutputs * strip_bytes};
+}
+
+inline char* find_strip(const Matrix& matrix, long output, long strip_bytes) {
+  return panel_strips(matrix, output / kPanelOutputs, strip_bytes)[output / kLanes % kPanelStrips];
+}
+
+// A matrix of 16-bit weights. Unless it is compact, a strip is [inputs / 2][kLanes][2].
 template <class Format>
 struct Packed {
   using Stored = typename Format::Stored;
-  static constexpr long kPairBytes = 2 * kLanes * sizeof(Stored);
 
   const Matrix& matrix;
 
-  long num_panels() const { return matrix.outputs / kPanelOutputs; }
-  long plain_strip_bytes() const { return matrix.inputs / 2 * kPairBytes; }
-  long strip_bytes() const { return matrix.is_compact() ? plain_strip_bytes() / 4 * 3 : plain_strip_bytes(); }
-  char* strip(long panel, int j) const { return matrix.data + (j * num_panels() + panel) * strip_bytes(); }
-  char* strip_of(long output) const { return strip(output / kPanelOutputs, output / kLanes % kPanelStrips); }
+  char* strip_of(long output) const { return find_strip(matrix, output, matrix.inputs * kLanes * (matrix.is_compact() ? 3 : 4) / 2); }
 
   // The strip that begins at `output`, from `count` rows of weights. Its other lanes stay zero.
   void write(long output, const float* weights, long count, uint16_t* scratch) const {

@@ -1,21 +1,122 @@
 // A packed matrix times encoded rows, with the bias, activation or residual after it.
+//
+// A panel passes by in chunks, and each chunk meets all the rows, a tile at a time. A few rows read the
+// codes as they are stored. For more, a chunk is first expanded, once for all of them.
 #pragma once
 
-#include "quantized_product.h"
+#include "chunk.h"
+#include "epilogue.h"
 
 namespace headrace {
+
+template <class Code>
+class PanelProduct {
+ public:
+  // `inputs` begins at the first of the rows.
+  PanelProduct(const Matrix& matrix, long panel, Encoded inputs, int num_rows, Floats* totals)
+      : matrix_(matrix),
+        panel_(panel),
+        rows_(reinterpret_cast<char*>(inputs.data)),
+        totals_(reinterpret_cast<Floats (*)[kPanelStrips]>(totals)),
+        num_rows_(num_rows),
+        num_tiles_(divide_up(num_rows, kTileRows)) {
+    chunk_.row_stride = 2 * inputs.stride;
+  }
+
+  // Leaves each row's sums in `totals`.
+  [[gnu::noinline]] void run() {
+    std::fill_n(totals_[0], num_rows_ * kPanelStrips, Floats{});
+    const bool is_few = num_rows_ <= kStoredRows;
+    const int size = is_few ? Chunk::kMostInputs : std::min(kChunkSteps * Dot::kStepInputs, Chunk::kMostInputs);
+    Strips stored = panel_strips(matrix_, panel_, stored_bytes(matrix_.inputs));
+    TileRows rows{rows_, rows_ + matrix_.inputs, totals_};
+    for (int first = 0; first < matrix_.inputs; first += size) {
+      const int count = std::min(size, matrix_.inputs - first);
+      begin_chunk(first, count);
+      is_few ? multiply_few(stored, rows) : multiply_many(stored, rows, stored_bytes(count));
+      stored.first += stored_bytes(count);
+      rows.inputs += encoded_bytes(count), rows.spans += chunk_.num_spans * sizeof(Span);
+    }
+    if constexpr (!Dot::kHasSpans) {
+      for (Floats* total = totals_[0]; total < totals_[num_rows_]; total++) *total = Dot::value((typename Dot::Sum)*total);
+    }
+  }
+
+ private:
+  using Dot = typename Code::Dot;
+  using Plain = Expanded<Dot>;
+  static constexpr bool kIsPlain = std::is_base_of_v<Plain, Code>;
+  static constexpr int kTileRows = Dot::kTileRows;
+  static constexpr int kStoredRows = kIsPlain ? kTileRows : kTileRows * 2 / 3;  // whose sums leave registers for expanding
+  static constexpr int kChunkSteps = (16 << 10) / (kPanelStrips * sizeof(Words));
+  static constexpr long kPrefetchBytes = 1024;
+
+  static constexpr int stored_bytes(int inputs) { return inputs / kUnitInputs<Code> * Code::kUnitBytes; }
+  static constexpr int encoded_bytes(int inputs) { return inputs / Dot::kStepInputs * 4; }
+
+  void begin_chunk(int first, int count) {
+    const int span = Dot::kHasSpans ? span_size(matrix_) : count;
+    chunk_.num_spans = count / span, chunk_.span_bytes = encoded_bytes(span);
+    if constexpr (Dot::kHasSpans && !std::is_same_v<Dot, UngroupedDot>) {
+      const int num_groups = matrix_.group_size || first == 0 ? chunk_.num_spans : 0;
+      for (int i = 0; i < num_groups; i++) QuantizedMatrix<Code>{matrix_}.read_group(panel_, first + i * span, chunk_.groups[i]);
+    }
+  }
+
+  void multiply_few(Strips stored, const TileRows& rows) {
+    chunk_.weights = stored;
+    multiply_tile<Code, 1, kStoredRows>(rows, num_rows_, {{stored.first + kPrefetchBytes, stored.gap}, Code::kUnitBytes});
+  }
+
+  // The tiles share the fetching of the next chunk, so memory is busy during all.
+  void multiply_many(Strips stored, TileRows rows, int bytes) {
+    alignas(64) Words expanded[kPanelStrips][kChunkSteps];
+    chunk_.weights = kIsPlain ? stored : Strips{reinterpret_cast<char*>(expanded), sizeof expanded[0]};
+    for (int unit = 0; !kIsPlain && unit < bytes / Code::kUnitBytes; unit++) {
+      unrolled<kPanelStrips>([&](int v) {
+        Words steps[Code::kSteps];  // all read before any is stored, so that they share their loads
+        unrolled<Code::kSteps>([&](int step) { steps[step] = Code::read(stored[v] + unit * Code::kUnitBytes, step); });
+        unrolled<Code::kSteps>([&](int step) { expanded[v][unit * Code::kSteps + step] = steps[step]; });
+      });
+    }
+    constexpr int kAdvance = Code::kUnitBytes * Plain::kSteps / Code::kSteps;
+    Ahead ahead{{stored.first + bytes, stored.gap}, (kAdvance + num_tiles_ - 1) / num_tiles_};
+    const int share = bytes / num_tiles_, least = num_rows_ / num_tiles_, num_larger = num_rows_ % num_tiles_;
+    for (int tile = 0; tile < num_tiles_; tile++, ahead.strips.first += share) {
+      const int count = least + (tile < num_larger);
+      multiply_tile<Plain, (kTileRows + 1) / 2, kTileRows>(rows, count, ahead);
+      rows.inputs += count * chunk_.row_stride, rows.spans += count * chunk_.row_stride, rows.totals += count;
+    }
+  }
+
+  template <class Read, int LeastRows, int MostRows>
+  void multiply_tile(const TileRows& rows, int count, const Ahead& ahead) const {
+    using Stored = std::conditional_t<kIsPlain, Plain, Read>;
+    with_rows<MostRows, LeastRows>(count, [&](auto R) {
+      constexpr int V = kRegisters == 32 || R == 1 ? 4 : 2;
+      for (int strip = 0; strip < kPanelStrips; strip += V) multiply_chunk<Stored, R, V>(chunk_, strip, rows, ahead);
+    });
+  }
+
+  const Matrix& matrix_;
+  const long panel_;
+  const char* const rows_;
+  Floats (*const totals_)[kPanelStrips];
+  const int num_rows_, num_tiles_;
+  Chunk chunk_;
+};
 
 template <class Format>
 class Product {
  public:
   // Where `matrix` holds several, such as all experts, the one to use begins at `first_panel`.
   Product(Workspace& own, const Matrix& matrix, Encoded inputs, Rows output, Epilogue epilogue, long first_panel = 0)
-      : own_(own), packed_{matrix}, inputs_(inputs), first_panel_(first_panel), results_{output, epilogue, nullptr, nullptr, inputs.scales} {
+      : own_(own), matrix_(matrix), inputs_(inputs), first_panel_(first_panel), results_{output, epilogue, inputs.scales} {
     if (Format::kScaled || matrix.is_quantized()) results_.scales = matrix.scales + first_panel * kPanelOutputs;
     if (matrix.bias) results_.bias = matrix.bias + first_panel * kPanelOutputs;
   }
 
-  long num_panels() const { return packed_.num_panels(); }
+  long num_panels() const { return matrix_.outputs / kPanelOutputs; }
 
   // How many of `rows` to take at a time, so that they stay in the L2 cache while the panels pass by.
   long block_rows(long rows) const {
@@ -23,110 +124,28 @@ class Product {
     return round_up(divide_up(rows, divide_up(rows, most_rows)), Format::kTileRows);
   }
 
-  // One panel of the outputs, for `rows` rows from `first` on. It uses the workspace's `halves`,
-  // or for a quantized matrix its `floats`.
-  void multiply_panel(long panel, long first, long rows) const {
-    if (packed_.matrix.is_quantized()) {
-      return multiply_quantized(own_, packed_.matrix, first_panel_ + panel, inputs_, first, rows, results_, panel * kPanelOutputs);
+  // One panel of the outputs, for `rows` rows from `first` on. It uses the workspace's `halves`.
+  [[gnu::noinline]] void multiply_panel(long panel, long first, long rows) const {
+    Floats* totals = reinterpret_cast<Floats*>(own_.halves.reserve(2 * rows * kPanelOutputs));
+    const auto multiply = [&](auto code) {
+      const Encoded inputs{inputs_[first], inputs_.stride, nullptr};
+      PanelProduct<decltype(code)>(matrix_, first_panel_ + panel, inputs, rows, totals).run();
+    };
+    if (matrix_.storage == kInt8 && !matrix_.group_size) {
+      multiply(Expanded<UngroupedDot>{});
+    } else if (matrix_.is_quantized()) {
+      with_code(matrix_.storage, multiply);
+    } else {
+      matrix_.is_compact() ? multiply(Compact{}) : multiply(Expanded<PairDot<Format>>{});
     }
-    const int width = tile_vectors<Format>(std::min<long>(rows, Format::kTileRows));
-    for (int strip = 0; strip < kPanelStrips; strip += width) {
-      const Strips stored{packed_.strip(first_panel_ + panel, strip), packed_.num_panels() * packed_.strip_bytes()};
-      multiply_strips(stored, width, first, rows, panel * kPanelOutputs + strip * kLanes);
-    }
+    results_.write(totals, first, rows, panel * kPanelOutputs);
   }
 
  private:
   static constexpr long kBlockBytes = 256 << 10, kLeastBlockRows = 66;
-  static constexpr long kPairBytes = Packed<Format>::kPairBytes;
-  static constexpr int kPairsPerLine = 64 / kPairBytes;
-  static constexpr long kPrefetchBytes = 768;
-  static constexpr int kCompactRows = kRegisters == 32 ? 5 : 4;  // whose sums leave registers for expanding
-
-  void multiply_strips(Strips stored, int width, long first, long rows, long column) const {
-    const long bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
-    const bool compact = packed_.matrix.is_compact();
-    const long passes = compact ? 1 + divide_up(std::max(rows - kCompactRows, 0L), Format::kTileRows)
-                                : divide_up(rows, Format::kTileRows);
-    // Several passes share the fetching of the next panel, so memory is busy during all.
-    const auto ahead = [&](long pass) {
-      return Strips{stored.first + (passes == 1 ? kPrefetchBytes : bytes + bytes * pass / passes), stored.gap};
-    };
-    Strips plain = stored;
-    long pass = 0, row = 0;
-    if constexpr (std::is_same_v<Format, Int16>) {
-      if (compact && passes == 1) {
-        return with_rows<kCompactRows>(rows, [&](auto R) {
-          multiply_compact<R, tile_vectors<Format>(R), false>(stored, ahead(0), Compact::kUnitBytes, nullptr, first, column);
-        });
-      }
-      if (compact) {  // the first pass leaves the expanded weights for the others
-        char* expanded = reinterpret_cast<char*>(own_.halves.reserve(width * plain_bytes / 2));
-        const long advance = divide_up(Compact::kUnitBytes, passes);
-        plain = {expanded, plain_bytes}, pass = 1, row = std::min<long>(divide_up(rows, passes), kCompactRows);
-        with_rows<kCompactRows>(row, [&](auto R) {
-          multiply_compact<R, tile_vectors<Format>(kCompactRows), true>(stored, ahead(0), advance, expanded, first, column);
-        });
-      }
-    }
-    for (const long advance = divide_up(64 * bytes, passes * plain_bytes); pass < passes; pass++) {
-      const long count = divide_up(rows - row, passes - pass);
-      with_rows<Format::kTileRows>(count, [&](auto R) {
-        constexpr int V = tile_vectors<Format>(R);
-        if (width == V) return multiply_tile<R, V>(plain, ahead(pass), advance, first + row, column);
-        multiply_tile<R, 2>(plain, ahead(pass), advance, first + row, column);
-      });
-      row += count;
-    }
-  }
-
-  // For each line that it reads, it prefetches at `ahead` and moves that on by `advance` bytes.
-  template <int R, int V>
-  [[gnu::noinline, gnu::flatten]] void multiply_tile(Strips strips, Strips ahead, long advance, long row,
-                                                     long column) const {
-    const char* columns[V];
-    unrolled<V>([&](int v) { columns[v] = strips[v]; });
-    const uint16_t* inputs = inputs_[row];
-    const long stride = inputs_.stride, bytes = packed_.plain_strip_bytes();
-    Tile<Format, R, V> tile;
-    for (long offset = 0; offset < bytes; offset += 64, inputs += 2 * kPairsPerLine) {
-      unrolled<V>([&](int v) { fetch_line(ahead[v]); });
-      ahead.first += advance;
-      unrolled<kPairsPerLine>([&](int i) { tile.add(inputs + 2 * i, stride, columns, offset + i * kPairBytes); });
-    }
-    finish(tile, row, column);
-  }
-
-  // Integer sums are exact, so this gives the bits that multiply_tile() does on the expanded weights.
-  template <int R, int V, bool Keeps>
-  [[gnu::noinline, gnu::flatten]] void multiply_compact(Strips strips, Strips ahead, long advance, char* expanded,
-                                                        long row, long column) const {
-    const uint16_t* inputs = inputs_[row];
-    const long stride = inputs_.stride, bytes = packed_.strip_bytes(), plain_bytes = packed_.plain_strip_bytes();
-    Tile<Format, R, V> tile;
-    for (long offset = 0; offset < bytes; offset += Compact::kUnitBytes, inputs += Compact::kUnitInputs) {
-      unrolled<V>([&](int v) {
-        for (long line = 0; line < Compact::kUnitBytes / (Keeps ? 2 : 1); line += 64) fetch_line(ahead[v] + line);
-        Compact::expand(strips[v] + offset, [&](int pair, Words weights) {
-          if (Keeps) store(expanded + v * plain_bytes + pair * sizeof(Words), weights);
-          tile.add(inputs + 2 * pair, stride, v, weights);
-        });
-      });
-      ahead.first += advance;
-      if (Keeps) expanded += 4 * sizeof(Words);
-    }
-    finish(tile, row, column);
-  }
-
-  template <int R, int V>
-  [[gnu::always_inline]] void finish(const Tile<Format, R, V>& tile, long row, long column) const {
-    Floats values[R][V];
-    unrolled<R>([&](int r) { unrolled<V>([&](int v) { values[r][v] = tile.value(r, v); }); });
-    for (int v = 0; v < V; v += 2) results_.write(values[0] + v, V, row, R, column + v * kLanes);
-  }
 
   Workspace& own_;
-  const Packed<Format> packed_;
+  const Matrix& matrix_;
   const Encoded inputs_;
   const long first_panel_;
   Results results_;

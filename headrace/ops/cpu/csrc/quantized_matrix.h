@@ -18,29 +18,26 @@ template <class Code>
 struct QuantizedMatrix {
   const Matrix& matrix;
 
-  long num_units() const { return matrix.inputs / kUnitInputs<Code>; }
-  long strip_bytes() const { return num_units() * Code::kUnitBytes; }
-  long num_panels() const { return matrix.outputs / kPanelOutputs; }
-  Strips strips(long panel) const { return {matrix.data + panel * strip_bytes(), num_panels() * strip_bytes()}; }
+  char* strip_of(long output) const { return find_strip(matrix, output, matrix.inputs / kUnitInputs<Code> * Code::kUnitBytes); }
 
   // The strip that begins at `output`. Lane i takes row rows[i] of `codes`.
   void write(long output, const Codes& codes, const int32_t* rows) const {
-    char* unit = const_cast<char*>(strips(output / kPanelOutputs)[output / kLanes % kPanelStrips]);
-    for (long offset = 0; offset < codes.row_bytes; offset += 4, unit += Code::kUnitBytes) {
+    char* to = strip_of(output);
+    for (long offset = 0; offset < codes.row_bytes; offset += 4, to += sizeof(Words)) {
       uint32_t words[kLanes] = {};
       const long bytes = codes.row_bytes - offset;
       for (int lane = 0; lane < kLanes; lane++) {
         const char* from = codes.data + rows[lane] * codes.stride + offset;
         bytes >= 4 ? std::memcpy(words + lane, from, 4) : std::memcpy(words + lane, from, bytes);
       }
-      Code::write(unit, load<Words>(words));
+      Code::write(to, load<Words>(words));
     }
   }
 
   void read_row(long output, long size, float* out) const {
     constexpr int kStepInputs = Code::Dot::kStepInputs;
     const long panel = output / kPanelOutputs, strip = output / kLanes % kPanelStrips, lane = output % kLanes;
-    const char* unit = strips(panel)[strip];
+    const char* unit = strip_of(output);
     Group group;
     for (long column = 0; column < matrix.inputs; unit += Code::kUnitBytes) {
       if (column % kLeastSpan == 0) read_group(panel, column, group);

@@ -1,4 +1,4 @@
-// The register tile under every product: R rows of activations times V vectors of columns.
+// Attention's register tile: R rows of activations times V vectors of columns.
 // Each output has one accumulator and is summed front to back, so R and V never change a bit.
 #pragma once
 
@@ -45,11 +45,6 @@ struct Tile {
       const Words pair = Words{} + load<uint32_t>(rows + r * row_stride);
       unrolled<V>([&](int v) { sums[r][v] = Format::dot(sums[r][v], pair, weights[v]); });
     });
-  }
-
-  // The same for one column vector, whose weights are at hand.
-  [[gnu::always_inline]] void add(const uint16_t* rows, long row_stride, int v, Words weights) {
-    unrolled<R>([&](int r) { sums[r][v] = Format::dot(sums[r][v], Words{} + load<uint32_t>(rows + r * row_stride), weights); });
   }
 
   Floats value(int r, int v) const { return Format::value(sums[r][v]); }

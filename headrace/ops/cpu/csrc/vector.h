@@ -209,32 +209,26 @@ inline Words look_up_bytes(const void* table, Words indices) {
 // dot_small_quads:  the same, where the sums of either pair fit int16; small_total() then gives the lane's sum
 // Where kBytePairsSaturate, the sum of a pair's two products must fit int16.
 #if defined(__AVX512VNNI__)
-
 constexpr bool kBytePairsSaturate = false;
 inline Ints dot_quads(Ints sum, Words a, Words b) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
-inline Ints dot_small_quads(Ints sum, Words a, Words b) { return dot_quads(sum, a, b); }
-inline Ints small_total(Ints sum) { return sum; }
-
 #else
-
 constexpr bool kBytePairsSaturate = true;
 inline Ints dot_quads(Ints sum, Words a, Words b) { return dot_int16(sum, dot_bytes(a, b), Words{} + 0x10001u); }
+#endif
+
 #if defined(__AVX2__)
+// With intrinsics, GCC copies every sum in every round of a loop, from one vector type to another.
 inline Ints dot_small_quads(Ints sum, Words a, Words b) {
-  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(dot_bytes(a, b)));  // as in dot_int16()
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(dot_bytes(a, b)));
+  return sum;
+}
+inline Ints small_total(Ints sum) {
+  asm("vpmaddwd %1, %0, %0" : "+v"(sum) : "vm"(Ints{} + 0x10001));
   return sum;
 }
 #else
 inline Ints dot_small_quads(Ints sum, Words a, Words b) { return (Ints)((Shorts)sum + (Shorts)dot_bytes(a, b)); }
-#endif
-#if defined(__AVX512BW__)
-inline Ints small_total(Ints sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
-#elif defined(__AVX2__)
-inline Ints small_total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
-#else
 inline Ints small_total(Ints sum) { return dot_int16(Ints{}, (Words)sum, Words{} + 0x10001u); }
-#endif
-
 #endif
 
 // Adds the products of each lane's two bfloat16 pairs to that lane of `sum`.
