@@ -143,17 +143,17 @@ def dump(kernel, option):
         return subprocess.run([program, option, file.name], **options).stdout
 
 
-def read_inner_loop(kernel):
-    """The names of its instructions."""
-    lines = re.findall(
-        r"/\*([0-9a-f]+)\*/ +(?:@\S+ )?([\w.]+).*?(?:0x([0-9a-f]+))? ?;", dump(kernel, "-sass")
-    )
+def read_inner_loop(kernel, step):
+    """The names of its instructions. None if it is unrolled, or has no `wgmma`."""
+    pattern = r"/\*([0-9a-f]+)\*/ +(?:@\S+ )?([\w.]+).*?(?:0x([0-9a-f]+))? ?;"
+    lines = re.findall(pattern, dump(kernel, "-sass"))
     loops = (
         [name for at, name, _ in lines if int(start, 16) <= int(at, 16) <= int(end, 16)]
         for end, name, start in lines
         if name.startswith("BRA") and start
     )
-    return min((loop for loop in loops if any("MMA" in name for name in loop)), key=len)
+    steps = (loop for loop in loops if 0 < sum("GMMA" in name for name in loop) <= step // 16)
+    return min(steps, key=len, default=None)
 
 
 def read_usage(kernel, options):
@@ -167,9 +167,9 @@ def read_usage(kernel, options):
     found = [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]]
     per_weight = ""
     if kernel.name in PRODUCTS and options.get("FORMAT"):
-        loop = read_inner_loop(kernel)
-        per_weight = f"{len(loop) * 32 * options['num_warps'] / options['COLUMNS'] / options['STEP']:.1f}"
         tile += f", {Code(options['FORMAT'].code).name}"
+    if options.get("FORMAT") and "wgmma" in found and (loop := read_inner_loop(kernel, options["STEP"])):
+        per_weight = f"{len(loop) * 32 * options['num_warps'] / options['COLUMNS'] / options['STEP']:.1f}"
         if sum(name.startswith("WARPGROUP.DEPBAR") for name in loop) > 2:
             found.append("serialized")  # the assembler waits after each `wgmma`
     return Usage(kernel.name, tile, registers, stack, kernel.metadata.shared, " ".join(found), per_weight)

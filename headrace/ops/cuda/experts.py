@@ -18,7 +18,7 @@ from headrace.ops.cuda.packing import Packed
 from headrace.ops.cuda.routing import COUNT_STRIDE, Choices
 from headrace.ops.cuda.rows import locate, tile_rows
 from headrace.ops.parts import Activation
-from headrace.ops.quantized import Weight
+from headrace.ops.quantized import Code, Weight
 from headrace.ops.reference.weights import Experts
 
 # Two programs of these fit a multiprocessor, and one loads while the other starts.
@@ -87,8 +87,11 @@ def _multiply(
     stage_bytes, most_warps = (tile.rows + tile.columns) * tile.step * x.itemsize, 8
     if isinstance(matrices, Packed):
         tile = [each for each in quantized_matmul.all_tiles(x, matrices) if each.rows <= tile.rows][-1]
+        if x.itemsize == 1 and tile.rows == 128 and matrices.scales is not None:
+            tile = tile._replace(columns=256, rows=64)  # the addresses of 128 rows' scales would spill
         operands, stage_bytes = matrices.operands, quantized_matmul.stage_bytes(tile, x, matrices)
-        most_warps = 12 if tile.rows == 16 else 8  # a third program decodes while the others wait
+        # A third program decodes while the others wait, if the registers hold it.
+        most_warps = 12 if tile.rows == 16 and matrices.code != Code.FP4 else 8
     num_stages = min(tile.num_stages, gpu.shared_bytes // stage_bytes)
     num_resident = min(gpu.shared_bytes // (num_stages * stage_bytes), most_warps // tile.num_warps)
     most_row_tiles = min(num_pairs, num_experts + num_pairs // tile.rows)

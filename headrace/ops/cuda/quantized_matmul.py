@@ -31,7 +31,7 @@ _SPLIT_UNIT = 256  # columns; a multiple of every step
 _LEAST_SPAN = 1024
 _MOST_SPLITS = 8
 _MOST_RESIDENT = 4  # programs on a multiprocessor
-_RESIDENT_REGISTERS = 128  # with more, only three fit. The compiler would take a few more for INT4
+_MOST_REGISTERS = {Code.INT4: 128, Code.FP4: 168}  # in the narrowest tile, so that four or three fit
 _MOST_FEW_ROWS = 64
 
 
@@ -109,7 +109,7 @@ def linear(
         GROUP=GROUP_ROWS // tile.rows,
         num_warps=tile.num_warps,
         num_stages=min(tile.num_stages, most_stages),
-        maxnreg=_RESIDENT_REGISTERS if tile.rows == 16 and weight.code == Code.INT4 else None,
+        maxnreg=_MOST_REGISTERS.get(weight.code) if tile.rows == 16 else None,
     )
     return out
 
