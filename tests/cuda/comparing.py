@@ -29,6 +29,17 @@ def assert_close(actual, expected):
     assert (errors <= tolerance * lengths).all(), (errors / lengths).max()
 
 
+def in_fp8(cache, latent_size=0):
+    """Its heads' scales differ by a factor of up to 8, and a latent's from its front's."""
+    codes, places = torch.empty_like(cache.keys, dtype=torch.int8), torch.arange(len(cache.keys))
+    scales = codes.new_empty(len(codes) // 16, codes.shape[1], 2, 16, dtype=torch.float32)
+    values = codes[..., -latent_size:] if latent_size else torch.empty_like(codes)
+    rounded = cache._replace(keys=codes, values=values, scales=scales)
+    rounded.write(places, cache.keys[..., : codes.shape[2] - latent_size], cache.values)
+    scales /= 1 + 7 * torch.rand(scales.shape, generator=torch.Generator().manual_seed(0)).to(scales)
+    return rounded
+
+
 def run_kernels(program, table, batch, *inputs, repeatable=False):
     """`program(ops, *inputs)` returns rows, or a tuple of them. The padding of the inputs is NaN."""
     shape = Shape(batch.num_rows + PADDING, batch.num_outputs + PADDING)

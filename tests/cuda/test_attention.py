@@ -11,7 +11,7 @@ from headrace.ops.paged import Cache, PagedAttention
 from headrace.ops.parts import Heads
 from headrace.ops.probe import Chunk
 from headrace.ops.reference.ops import ReferenceOps
-from tests.cuda.comparing import assert_close, run_kernels
+from tests.cuda.comparing import assert_close, in_fp8, run_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -22,14 +22,16 @@ KINDS = {
     "capped": {"num_heads": 2, "num_kv_heads": 2, "size": 256, "window": 37, "cap": 2.0, "sinks": True},
     "latent": {"num_heads": 3, "num_kv_heads": 1, "size": 26, "latent_size": 20, "hides_first": True},
 }
+KINDS |= {f"{name}-fp8": kind | {"fp8": True} for name, kind in KINDS.items()}
 
 
-def make_layer(noise, sinks=False, **options):
+def make_layer(noise, sinks=False, fp8=False, **options):
     sinks = 3 + noise(options["num_heads"]).float() if sinks else None
     heads = Heads(scale=options["size"] ** -0.5, rotary=None, sinks=sinks, **options)
     keys = noise(16 * len(BLOCKS), heads.num_kv_heads, heads.size)
     values = keys[..., -heads.latent_size :] if heads.latent_size else noise(*keys.shape)
-    return heads, Cache(keys, values, group=1)
+    cache = Cache(keys, values, group=1)
+    return heads, in_fp8(cache, heads.latent_size) if fp8 else cache
 
 
 def load(table, runs):
@@ -56,10 +58,16 @@ def spoil_unseen(cache, runs, window):
     for start, count, first in runs:
         seen = torch.arange(max(start + 1 - window, 0) if window else 0, start + count)
         is_seen[16 * torch.tensor(BLOCKS[first:])[seen // 16] + seen % 16] = True
-    cache.keys[~is_seen] = cache.values[~is_seen] = torch.nan
+    if cache.scales is None:
+        cache.keys[~is_seen] = cache.values[~is_seen] = torch.nan
+    else:
+        cache.keys[~is_seen] = cache.values[~is_seen] = 127  # E4M3's NaN
+        cache.scales.masked_fill_(~is_seen.view(-1, 1, 1, 16).to(cache.scales.device), torch.nan)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(name, marks=pytest.mark.slow if "fp8" in name else ()) for name in KINDS]
+)
 @pytest.mark.usefixtures("even_dot")
 def test_attention_and_that_repeatable_decoding_gives_the_bits_of_prefill(noise, table, kind):
     heads, cache = make_layer(noise, **KINDS[kind])
@@ -92,8 +100,10 @@ def test_a_window_skips_the_splits_before_it(noise, table, repeatable):
         {"num_heads": 40, "num_kv_heads": 2, "size": 16},
         {"num_heads": 3, "num_kv_heads": 1, "size": 330, "latent_size": 320},
         {"num_heads": 2, "num_kv_heads": 2, "size": 300},
+        {"num_heads": 3, "num_kv_heads": 1, "size": 330, "latent_size": 320, "fp8": True},
+        {"num_heads": 2, "num_kv_heads": 2, "size": 300, "fp8": True},
     ],
-    ids=["deepseek", "gemma", "group-over-two-tiles", "odd-latent-halves", "odd-halves"],
+    ids=["deepseek", "gemma", "group-over-two-tiles", "odd-latent-halves", "odd-halves", "fp8-latent", "fp8"],
 )
 @pytest.mark.parametrize("dtype", [torch.float16])
 def test_large_heads_and_large_groups(noise, table, shape):

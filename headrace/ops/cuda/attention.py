@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import hardware
+from headrace.ops.cuda.kv_fp8 import SHRINKING, TO_VALUE, read, scale_at
 from headrace.ops.cuda.layout import Runs
 from headrace.ops.cuda.tiles import (
     END_SPLIT,
@@ -86,11 +87,14 @@ class Attention:
         for tiles, tiling in zip((work.short, work.long), tilings, strict=True):
             if tiles is None:
                 continue
+            # A long run's tiles leave no partial sums, but with `repeatable` they run the same kernel.
+            own_sums, own_stats = (sums, stats) if tiles is work.short or self._repeatable else (None, None)
             value_parts = 2 if tiling.halves_values else 1
             per_tile = value_parts * num_kv_heads * triton.cdiv(group, tiling.lanes)
             _attend[per_tile, min(len(tiles.tiles), triton.cdiv(num_programs, per_tile))](
-                *(queries, cache.keys, cache.values, sinks, self._blocks[cache.group], *tiles),
-                *(sums, stats, out, self._blocks.shape[2], work.max_splits, float(scale), float(cap), window),
+                *(queries, cache.keys, cache.values, cache.scales, sinks, self._blocks[cache.group], *tiles),
+                *(own_sums, own_stats, out, self._blocks.shape[2], work.max_splits),
+                *(float(scale), float(cap), window),
                 KV_HEADS=num_kv_heads,
                 GROUP=group,
                 KEY_SIZE=key_size,
@@ -134,6 +138,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     sinks: tl.tensor,
     blocks: tl.tensor,
     tiles: tl.tensor,
@@ -172,7 +177,8 @@ def _attend(
     row, own_head = lane // GROUP, kv_head * GROUP + lane % GROUP
     head = row * HEADS + own_head  # counted from the tile's first row
     count = tl.load(num_tiles)
-    for turn in range(tl.program_id(1), count, tl.num_programs(1)):
+    # What the compiler would hoist out of this loop would hold registers that the sums need.
+    for turn in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         tile = tiles + (count - 1 - turn) * TILE_WIDTH  # a run's last tiles are its slowest, so they go first
         first_head = tl.load(tile + FIRST_ROW).to(tl.int64) * HEADS
         num_rows, first_position = tl.load(tile + NUM_ROWS), tl.load(tile + FIRST_POSITION)
@@ -194,7 +200,7 @@ def _attend(
             )
         block_table = blocks + tl.load(tile + TILE_SLOT).to(tl.int64) * blocks_width
         seen_from, seen_to = tl.maximum(first_position + 1 - window, 0), first_position + num_rows
-        context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, block_table, v, other_v)
+        context = (keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE, kv_head, block_table, v, other_v)
         position = first_position + row
         reach = tl.minimum(tl.maximum(position, 1), window)[:, None] if HIDES_FIRST else window
         scoring = (query, latent_query, other_query, position, scale, cap, reach)
@@ -207,15 +213,17 @@ def _attend(
                 start = tl.maximum(split_start(split), seen_from)
                 end = tl.minimum(split_start(split + 1), seen_to)
                 own_peak, own_mass, own_total = _fold(
-                    scoring, context, start, end, KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED
-                )
+                    scoring, context, scales, start, end,
+                    KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED,
+                )  # fmt: skip
                 peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
         else:
             start = tl.maximum(split_start(first_split), seen_from)
             end = tl.minimum(split_start(end_split), seen_to)
             peak, mass, total = _fold(
-                scoring, context, start, end, KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED
-            )
+                scoring, context, scales, start, end,
+                KV_HEADS, KEY_SIZE, VALUE_SIZE, STEP, IS_LATENT, IS_CAPPED,
+            )  # fmt: skip
 
         partial_row = tl.load(tile + PARTIAL_ROW)
         if partial_row < 0:
@@ -233,6 +241,7 @@ def _attend(
 def _fold(
     scoring: tl.tuple,
     context: tl.tuple,
+    scales: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -246,7 +255,9 @@ def _fold(
     KEY_STRIDE: tl.constexpr = KEY_SIZE + VALUE_SIZE if IS_LATENT else KV_HEADS * KEY_SIZE
     VALUE_STRIDE: tl.constexpr = KEY_STRIDE if IS_LATENT else KV_HEADS * VALUE_SIZE
     query, latent_query, other_query, position, scale, cap, reach = scoring
-    keys, values, block_table, v, other_v = context
+    keys, values, kv_head, block_table, v, other_v = context
+    if scales is not None:
+        scale *= SHRINKING
     k = tl.arange(0, query.shape[1])[None, :]
     peak = tl.full([query.shape[0]], _FLOOR, tl.float32)
     mass = tl.full([query.shape[0]], 0, tl.float32)
@@ -254,22 +265,30 @@ def _fold(
     for step in range(start // STEP * STEP, end, STEP):
         seen = step + tl.arange(0, STEP)
         is_read = (seen >= start) & (seen < end)  # outside it a block may hold anything, NaN too
-        place = tl.load(block_table + seen // _BLOCK, is_read, 0) * _BLOCK + seen % _BLOCK
-        place = place.to(tl.int64)[:, None]
-        key = tl.load(keys + place * KEY_STRIDE + k, is_read[:, None] & (k < KEY_SIZE), 0.0)
-        value = tl.load(values + place * VALUE_STRIDE + v, is_read[:, None] & (v < VALUE_SIZE), 0.0)
+        block, offset = tl.load(block_table + seen // _BLOCK, is_read, 0), tl.arange(0, STEP) % _BLOCK
+        place = (block * _BLOCK + offset).to(tl.int64)[:, None]
+        key_at, value_at = keys + place * KEY_STRIDE, values + place * VALUE_STRIDE
+        key = read(key_at + k, is_read[:, None], k < KEY_SIZE, query.dtype)
+        value = read(value_at + v, is_read[:, None], v < VALUE_SIZE, query.dtype)
+        if scales is not None:  # they multiply scores and weights, which are fewer than the codes
+            key_scale_at = scale_at(scales, block, offset, kv_head, KV_HEADS)
+            key_scale = tl.load(key_scale_at)[None, :]
+            value_scale = tl.load(key_scale_at + TO_VALUE)[None, :]
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if IS_LATENT:
+            if scales is not None:  # so that both parts add up in one sum
+                scores, key_scale = scores * (key_scale / value_scale), value_scale
             scores = tl.dot(latent_query, tl.trans(value), scores, input_precision="ieee")
             if v.shape[1] < VALUE_SIZE:
-                is_other = is_read[:, None] & (other_v < VALUE_SIZE)
-                other = tl.load(values + place * VALUE_STRIDE + other_v, is_other, 0.0)
+                other = read(value_at + other_v, is_read[:, None], other_v < VALUE_SIZE, query.dtype)
                 scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
         elif k.shape[1] < KEY_SIZE:  # in halves as well, whose addresses take fewer registers
             other_k = k + k.shape[1]
-            other = tl.load(keys + place * KEY_STRIDE + other_k, is_read[:, None] & (other_k < KEY_SIZE), 0.0)
+            other = read(key_at + other_k, is_read[:, None], other_k < KEY_SIZE, query.dtype)
             scores = tl.dot(other_query, tl.trans(other), scores, input_precision="ieee")
+        if scales is not None:
+            scores *= key_scale
         if IS_CAPPED:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * _LOG2_E)
         else:
@@ -279,6 +298,8 @@ def _fold(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
+        if scales is not None:  # a stale one may be NaN, and `is_read` would hold registers until here
+            weights *= tl.where(tl.abs(value_scale) < 1e30, value_scale * SHRINKING, 0.0)
         total = tl.dot(weights.to(value.dtype), value, total * fading[:, None], input_precision="ieee")
     return peak, mass, total
 

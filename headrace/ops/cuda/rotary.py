@@ -5,13 +5,16 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import norm
+from headrace.ops.cuda.kv_fp8 import TO_VALUE, narrow, scale_at
 from headrace.ops.cuda.layout import Layout
 from headrace.ops.cuda.norm import inverse_rms
 from headrace.ops.cuda.rows import locate, tile_rows
 from headrace.ops.paged import Cache
 from headrace.ops.parts import Heads
 from headrace.ops.reference.weights import Norm, Rotary
+from headrace.protocol.blocks import BLOCK_SIZE
 
+_BLOCK = tl.constexpr(BLOCK_SIZE)
 _TILE_SIZE = 2048
 
 
@@ -53,7 +56,7 @@ def _launch(
 ) -> None:
     num_heads = 0 if queries is None else queries.shape[1] // size
     num_kv_heads = 0 if cache is None else cache.keys.shape[1]
-    stores = (None,) * 3 if cache is None else (cache.keys, cache.values, layout.places[cache.group])
+    stores = (None,) * 4 if cache is None else (cache.keys, cache.values, cache.scales, layout.places[cache.group])
     lanes = max(_TILE_SIZE // triton.next_power_of_2(max(size, value_size)), 1)
     query_programs, key_programs = (triton.cdiv(len(x) * each, lanes) for each in (num_heads, num_kv_heads))
     _rotate_and_store[(query_programs + 2 * key_programs,)](
@@ -104,6 +107,7 @@ def _rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     places: tl.tensor,
     query_weight: tl.tensor,
     query_epsilon: tl.tensor,
@@ -130,21 +134,21 @@ def _rotate_and_store(
     if program < query_programs:
         if queries is not None:
             _copy_heads(
-                x, queries, None, query_weight, query_epsilon, angles, program, num_rows,
-                STRIDE, HEADS * SIZE, HEADS, SIZE, WIDE, HALF, LANES,
+                x, queries, None, None, query_weight, query_epsilon, angles, program, num_rows,
+                STRIDE, HEADS * SIZE, HEADS, SIZE, WIDE, HALF, LANES, 0,
             )  # fmt: skip
     elif keys is not None:
         program -= query_programs
         if program < key_programs:
             _copy_heads(
-                x + HEADS * SIZE, keys, places, key_weight, key_epsilon, angles, program, num_rows,
-                STRIDE, CACHE_STRIDE, KV_HEADS, SIZE, WIDE, HALF, LANES,
+                x + HEADS * SIZE, keys, scales, places, key_weight, key_epsilon, angles, program, num_rows,
+                STRIDE, CACHE_STRIDE, KV_HEADS, SIZE, WIDE, HALF, LANES, 0,
             )  # fmt: skip
         else:
             _copy_heads(
-                x + (HEADS + KV_HEADS) * SIZE, values, places, value_weight, value_epsilon, None,
+                x + (HEADS + KV_HEADS) * SIZE, values, scales, places, value_weight, value_epsilon, None,
                 program - key_programs, num_rows,
-                STRIDE, CACHE_STRIDE, KV_HEADS, VALUE_SIZE, VALUES_WIDE, HALF, LANES,
+                STRIDE, CACHE_STRIDE, KV_HEADS, VALUE_SIZE, VALUES_WIDE, HALF, LANES, TO_VALUE,
             )  # fmt: skip
 
 
@@ -152,6 +156,7 @@ def _rotate_and_store(
 def _copy_heads(
     source: tl.tensor,
     target: tl.tensor,
+    scales: tl.tensor,
     places: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
@@ -165,6 +170,7 @@ def _copy_heads(
     WIDE: tl.constexpr,
     HALF: tl.constexpr,
     LANES: tl.constexpr,
+    SCALE_OFFSET: tl.constexpr,
 ) -> None:
     """Norms them if there is a weight, and turns them if there are angles. Without places, rows stay put."""
     lane = program * LANES + tl.arange(0, LANES)[:, None]  # a row's head
@@ -185,5 +191,9 @@ def _copy_heads(
         angle = angles + row * (2 * HALF) + own % HALF
         cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
         a = a * cos + tl.where(own < HALF, -b, b) * sin
+    if scales is not None:
+        a, scale = narrow(a)
+        key_scale_at = scale_at(scales, place // _BLOCK, place % _BLOCK, head, HEADS)
+        tl.store(key_scale_at + SCALE_OFFSET, scale, place >= 0)
     target_at = target + place * TARGET_STRIDE + head * SIZE + own
     tl.store(target_at, a.to(target.dtype.element_ty), is_live & (place >= 0))

@@ -1,8 +1,11 @@
-"""Has the reference break near-ties between experts as the kernels did, so that the two can be compared.
+"""Has the reference break near-ties as the kernels did, so that the two can be compared.
 
 In half precision, a router's input differs by rounding between the two, which is enough to flip a close
 choice. So the reference routes the very rows that the kernels routed. It still makes its own choice from
 them, and only a tie at the level of float32's rounding goes the kernels' way.
+
+That rounding also flips some codes of an FP8 cache, and one step of a large key can change all of a row's
+weights. So the reference takes the kernels' key and value wherever its own are that close to them.
 """
 
 from collections.abc import Callable
@@ -16,11 +19,14 @@ from torch import Tensor
 from headrace.ops.cuda.norm import Rows
 from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.routing import Choices
-from headrace.ops.parts import Router
+from headrace.ops.paged import Cache
+from headrace.ops.parts import Heads, Router
 from headrace.ops.reference.ops import ReferenceOps
 from headrace.ops.reference.weights import Norm
+from headrace.protocol.blocks import BLOCK_SIZE
 
 _TIE = 1e-4  # of a score
+_FP8_TIE = 0.15  # of a head's length; neighbouring codes differ by up to an eighth
 
 
 class _Routing(NamedTuple):
@@ -31,11 +37,11 @@ class _Routing(NamedTuple):
     counts: Tensor  # [experts]
 
 
-class _WithRoute:
-    """The same operations, but for `route`."""
+class _Replaced:
+    """The same operations, but for these two."""
 
-    def __init__(self, ops: object, route: Callable[..., object]) -> None:
-        self._ops, self.route = ops, route
+    def __init__(self, ops: object, route: Callable[..., object], attend: Callable[..., object]) -> None:
+        self._ops, self.route, self.attend = ops, route, attend
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -46,6 +52,7 @@ class Ties:
 
     def __init__(self, max_rows: int) -> None:
         self._max_rows, self._routings = max_rows, list[_Routing]()
+        self._caches: dict[Heads, Cache] = {}
 
     def recording(self, ops: CudaOps) -> Any:
         calls = count()
@@ -62,7 +69,11 @@ class Ties:
             kept.counts.copy_(choices.counts[:, 0])
             return choices
 
-        return _WithRoute(ops, route)
+        def attend(queries: Rows, heads: Heads, cache: Cache) -> Rows:
+            self._caches[heads] = cache
+            return ops.attend(queries, heads, cache)
+
+        return _Replaced(ops, route, attend)
 
     def following(self, ops: ReferenceOps) -> Any:
         routings = iter(self._routings)
@@ -78,4 +89,22 @@ class Ties:
             bias += 0 if router.choice_bias is None else router.choice_bias
             return ops.route(inputs[: len(x)], None, replace(router, choice_bias=bias))
 
-        return _WithRoute(ops, route)
+        def attend(queries: Tensor, heads: Heads, cache: Cache) -> Tensor:
+            _take_close_codes(cache, self._caches[heads])
+            return ops.attend(queries, heads, cache)
+
+        return _Replaced(ops, route, attend)
+
+
+def _take_close_codes(own: Cache, theirs: Cache) -> None:
+    if own.scales is None or theirs.scales is None:
+        return
+    places = torch.arange(len(own.keys), device=own.keys.device)
+    keys_are_close, values_are_close = (
+        (ours - other).norm(dim=2) <= _FP8_TIE * ours.norm(dim=2)
+        for ours, other in zip(own.read(places), theirs.read(places), strict=True)
+    )
+    is_close = keys_are_close & values_are_close  # [place, head]
+    own.keys[is_close], own.values[is_close] = theirs.keys[is_close], theirs.values[is_close]
+    by_block = is_close.unflatten(0, (-1, BLOCK_SIZE)).mT[:, :, None]
+    own.scales.copy_(theirs.scales.where(by_block, own.scales))
