@@ -32,7 +32,8 @@ struct AttendOp {
 
 // Cuts the rows into groups that see the same block first, as large as leaves every thread work.
 inline AttentionPlan plan_attention(const Pass& pass, const AttendOp& op) {
-  constexpr long kMostRows = 32, kMostQueries = 512, kLeastHeads = 4;  // of a task
+  // Of a task. It fetches each span once for all of its queries, so it takes more rows where a row has few.
+  constexpr long kUsualRows = 32, kLeastQueries = 192, kMostQueries = 512, kLeastHeads = 4;
   const long num_rows = pass.num_rows(), num_threads = pass.team.num_threads(), fan = op.heads.fan();
   std::vector<int> first_blocks(num_rows), order(num_rows), starts{0};
   for (long i = 0; i < num_rows; i++) {
@@ -43,8 +44,8 @@ inline AttentionPlan plan_attention(const Pass& pass, const AttendOp& op) {
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return first_blocks[a] < first_blocks[b]; });
   const long wanted_groups = divide_up(num_threads == 1 ? 1 : 3 * num_threads, op.heads.num_kv_heads);
-  const long most_rows =
-      std::min({round_up(divide_up(num_rows, wanted_groups), 2), kMostRows, divide_up(kMostQueries, fan)});
+  const long full_rows = std::clamp(kUsualRows, divide_up(kLeastQueries, fan), divide_up(kMostQueries, fan));
+  const long most_rows = std::min(round_up(divide_up(num_rows, wanted_groups), 2), full_rows);
   for (int i = 1; i < num_rows; i++) {
     if (i - starts.back() == most_rows || first_blocks[order[i]] != first_blocks[order[i - 1]]) starts.push_back(i);
   }
@@ -335,7 +336,8 @@ void attend(Pass& pass, const AttendOp& op) {
   const int tasks_per_group = op.heads.num_kv_heads * num_parts;
   // A block's heads lie side by side, so what the CPU reads past one task's head is the next task's.
   pass.team.run((plan.starts.size() - 1) * tasks_per_group, [&](long number) {
-    const int group = number / tasks_per_group, kv_head = number % tasks_per_group / num_parts;
+    // A prompt's last rows see the most, so they go first.
+    const int group = plan.starts.size() - 2 - number / tasks_per_group, kv_head = number % tasks_per_group / num_parts;
     const int skipped = number % num_parts * plan.heads_per_task;
     const AttentionTask task{plan.order.data() + plan.starts[group], plan.starts[group + 1] - plan.starts[group],
                              kv_head, kv_head * fan + skipped, std::min(plan.heads_per_task, fan - skipped)};
