@@ -1,6 +1,6 @@
 """Compiles every kernel with no GPU, and prints what each uses. The passes run on shapes and launch nothing.
 
-python -m tests.cuda.compiling ARCH [MODEL[/RANKS][:FORMAT] | LAYOUT]...
+python -m tests.cuda.compiling ARCH [MODEL[/RANKS][:FORMAT][+kv-fp8] | LAYOUT]...
 
 FORMAT is a value of --quantize, or a LAYOUT of tests/ops/quantized.py. By itself, that compiles its products.
 """
@@ -85,12 +85,13 @@ class QuantizingBackend(CudaBackend):
 
 
 def blank_decoder(name, repeatable):
+    name, fp8_cache, _ = name.partition("+kv-fp8")
     name, _, format = name.partition(":")
     model, _, num_ranks = name.partition("/")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         config = read_config(Path(folder))
-    settings = "meta", "bfloat16", repeatable, 8192
+    settings = "meta", "bfloat16", repeatable, 8192, bool(fp8_cache)
     backend = QuantizingBackend(format, config.vocab_size, *settings) if format else CudaBackend(*settings)
     return build_blank(config, Shard(0, int(num_ranks or 1)), model in WITH_PREDICTION_HEADS, 8192, backend)
 
