@@ -14,6 +14,7 @@ from headrace.models.formats.stored import ALL, Stored
 from headrace.models.rotary import rotary_table, short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.ops.interface import Backend
+from headrace.ops.memory import release_free_memory
 from headrace.ops.parts import Activation, Stacked, Weights
 from headrace.ops.quantized import Weight, stack
 from headrace.protocol.errors import StartupError
@@ -122,6 +123,8 @@ class Source:
 
     def matrix(self, *projections: Projection, gated: bool = False, is_vocabulary: bool = False) -> Weights:
         """Projections of one input, stacked."""
+        if self.checkpoint.scheme or self.quantize:
+            release_free_memory()
         weights = stack([quantize(each.weight, self.quantize, is_vocabulary) for each in projections])
         self.products.append(sum(math.prod(each.shape) for each in weights))
         biases: Sequence[Tensor | None] = [None] * len(weights)

@@ -1,6 +1,8 @@
 """How much host memory a replica may count on."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -14,3 +16,9 @@ def host_bytes() -> int:
 
 def default_host_cache_bytes() -> int:
     return min(host_bytes() // 8, 4 << 30)
+
+
+def release_free_memory() -> None:
+    """glibc keeps the pages of freed tensors that lie between live ones, such as those of repacking."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
