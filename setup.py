@@ -3,9 +3,12 @@
 import copy
 import platform
 from glob import glob
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
 
 SOURCE = "headrace/ops/cpu/csrc"
 FLAGS = [
@@ -23,14 +26,18 @@ FLAGS = [
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_BW = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
 AVX512 = [*AVX512_BW, "-mavx512vnni"]
-VARIANTS: dict[str, list[str]] = {"portable": []}
-if platform.machine() == "x86_64":
-    VARIANTS |= {
+AMX = ["-mamx-tile", "-mamx-int8"]  # added to avx512_bf16, which saves a build
+ARM = ["-fno-schedule-insns"]  # or GCC moves loads ahead until the tiles' sums spill
+BY_MACHINE = {
+    "x86_64": {
         "avx2": AVX2,
         "avx512_bw": AVX512_BW,
         "avx512": AVX512,
         "avx512_bf16": [*AVX512, "-mavx512bf16"],
-    }
+    },
+    "aarch64": {"portable": ARM, "arm_dotprod": [*ARM, "-march=armv8.2-a+dotprod"]},
+}
+VARIANTS: dict[str, list[str]] = {"portable": [], **BY_MACHINE.get(platform.machine(), {})}
 
 
 class BuildApart(build_ext):
@@ -43,7 +50,20 @@ class BuildApart(build_ext):
     def build_extension(self, ext: Extension) -> None:
         own = copy.copy(self)
         own.build_temp = f"{self.build_temp}/{ext.name}"
+        if ext.name.endswith("_avx512_bf16") and own.knows_amx():
+            ext.extra_compile_args = [*ext.extra_compile_args, *AMX]
         build_ext.build_extension(own, ext)
+
+    def knows_amx(self) -> bool:
+        """Whether both the compiler and its assembler do."""
+        with TemporaryDirectory() as folder:
+            source = Path(folder, "amx.cpp")
+            source.write_text('void release() { asm("tilerelease"); }\n')
+            try:
+                self.compiler.compile([str(source)], output_dir=folder, extra_postargs=AMX)
+            except CCompilerError:
+                return False
+        return True
 
 
 setup(

@@ -79,4 +79,5 @@ Dtype = Annotated[
     Literal["auto", "bfloat16", "int16", "float16", "float32"],
     BeforeValidator(lambda value: _DTYPES.get(str(value), value)),
 ]
+CpuVariant = Literal["auto", "portable", "arm_dotprod", "avx2", "avx512_bw", "avx512", "avx512_bf16", "amx"]
 KvCacheDtype = Annotated[Literal["auto", "fp8"], BeforeValidator(_kv_cache_dtype)]

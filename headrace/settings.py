@@ -15,6 +15,7 @@ from headrace.protocol.parsers import ReasoningParser, ToolCallParser
 from headrace.setting_types import (
     SUFFIXED,
     SUFFIXED_OR_AUTO,
+    CpuVariant,
     Dtype,
     Hosts,
     JsonObject,
@@ -142,7 +143,7 @@ class Settings(BaseSettings):
     """vLLM's flag, never needed. It names the checkpoint's method; fp8 on a plain one is --quantize fp8."""
     repeatable: bool = False
     """On a GPU, matrix products that the batch cannot change. The cpu back end always has them."""
-    cpu_variant: Literal["auto", "portable", "avx2", "avx512_bw", "avx512", "avx512_bf16"] = "auto"
+    cpu_variant: CpuVariant = "auto"
     """The instruction set of the cpu back end. Default: the best that this CPU has."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads of each replica. Default: an equal share of the cores."""

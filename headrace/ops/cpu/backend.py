@@ -30,9 +30,11 @@ class CpuBackend:
         self, variant: str, dtype: str, num_threads: int, max_rows: int, fp8_cache: bool = False
     ) -> None:
         self._library = native.open_library(native.runnable_variants()[variant])
+        if variant == "amx" and not native.start_amx(self._library):
+            variant = native.AMX_LIBRARY
         self.variant = variant
         self.dtype = native.DTYPES[self._library.headrace_fastest_format()] if dtype == "auto" else dtype
-        self.device = CpuDevice(self._library, self.dtype, num_threads)
+        self.device = CpuDevice(self._library, self.dtype, num_threads, uses_amx=variant == "amx")
         self._context, self._arena = self.device.context, self.device.arena
         self._buffers = Buffers(self._arena, max_rows)
         self._packer = Packer(self._library, self.device, self.dtype)

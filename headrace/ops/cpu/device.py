@@ -22,9 +22,9 @@ from headrace.ops.table import SlotTable
 class CpuDevice:
     is_queued = True
 
-    def __init__(self, library: ctypes.CDLL, dtype: str, num_threads: int) -> None:
+    def __init__(self, library: ctypes.CDLL, dtype: str, num_threads: int, uses_amx: bool) -> None:
         self.arena = Arena()
-        self.context = library.headrace_open(native.DTYPES.index(dtype), num_threads)
+        self.context = library.headrace_open(native.DTYPES.index(dtype), num_threads, uses_amx)
         self._library = library
         self._queued: deque[tuple[int, Any]] = deque()  # each call's number, and what it points to
         # At exit the engine's thread may still be inside a call, so the workers are only stopped.

@@ -1,6 +1,7 @@
 """Finds the compiled variants, and declares csrc/interface.h to ctypes."""
 
 import ctypes
+import logging
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_long, c_void_p
 from enum import IntEnum, auto
 from functools import cache
@@ -8,8 +9,10 @@ from importlib.util import find_spec
 
 from headrace.ops.quantized import Code
 
-# Slowest first, as headrace_cpu_level() counts.
-VARIANTS = ("portable", "avx2", "avx512_bw", "avx512", "avx512_bf16")
+logger = logging.getLogger(__name__)
+
+VARIANTS = ("portable", "arm_dotprod", "avx2", "avx512_bw", "avx512", "avx512_bf16", "amx")  # slowest first
+AMX_LIBRARY = "avx512_bf16"  # `amx` is this variant with a switch set
 DTYPES = ("bfloat16", "int16")
 PADDING = 64
 PLAIN, COMPACT = 4, 5  # how a matrix is stored, after the four of `Code`
@@ -111,7 +114,7 @@ class Sampling(Structure):
 
 
 # Each function's result, and its arguments after the context.
-_SIGNATURES = {
+SIGNATURES = {
     "stop": (None, ()),
     "close": (None, ()),
     "block_bytes": (c_int32, (POINTER(Heads), c_int32)),
@@ -132,8 +135,8 @@ def open_library(path: str) -> ctypes.CDLL:
     """Calls into it release the GIL."""
     library = ctypes.CDLL(path)
     library.headrace_open.restype = c_void_p
-    library.headrace_open.argtypes = (c_int32, c_int32)
-    for name, (result, arguments) in _SIGNATURES.items():
+    library.headrace_open.argtypes = (c_int32, c_int32, c_int32)
+    for name, (result, arguments) in SIGNATURES.items():
         function = getattr(library, f"headrace_{name}")
         function.restype, function.argtypes = result, (c_void_p, *arguments)
     return library
@@ -146,5 +149,22 @@ def runnable_variants() -> dict[str, str]:
     paths = {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
     if "portable" not in paths:
         return {}
-    level = open_library(paths["portable"]).headrace_cpu_level()
-    return {name: paths[name] for name in VARIANTS[: level + 1] if name in paths}
+    portable = open_library(paths["portable"])
+    runnable = {name: path for name, path in paths.items() if portable.headrace_cpu_runs(name.encode())}
+    path = runnable.get(AMX_LIBRARY)
+    if path and portable.headrace_cpu_runs(b"amx") and open_library(path).headrace_has_amx():
+        runnable["amx"] = path
+    return runnable
+
+
+@cache
+def start_amx(library: ctypes.CDLL) -> bool:
+    """Asks Linux for the tiles, and tries them on a few small products."""
+    if not library.headrace_request_amx():
+        problem = "Linux refused this process the use of AMX"
+    elif not library.headrace_amx_agrees():
+        problem = "AMX gave other results than AVX-512 in a trial"
+    else:
+        return True
+    logger.warning("%s, so the %s kernels run instead.", problem, AMX_LIBRARY)
+    return False

@@ -24,7 +24,7 @@ struct PairDot {
   static Floats value(Sum sum) { return Format::value(sum); }
 };
 
-// Four unsigned bytes in each lane, times four int8 activations. The sums of a span are exact.
+// Four bytes in each lane, times four int8 activations. The sums of a span are exact.
 struct ByteDot {
   using Sum = Ints;
   static constexpr int kStepInputs = 4, kTileRows = kLanes == 8 ? 5 : kMostTileRows;  // AVX2 needs a register more
@@ -69,9 +69,9 @@ struct Expanded {
 // ops/quantized.py packs them.
 
 struct Int8Code : Expanded<ByteDot> {
-  static constexpr float kOffset = 128, kFactor = 1;
+  static constexpr float kOffset = std::is_signed_v<QuadByte> ? 0 : 128, kFactor = 1;
 
-  static void write(char* unit, Words codes) { store(unit, codes ^ 0x80808080u); }
+  static void write(char* unit, Words codes) { store(unit, kOffset == 0 ? codes : codes ^ 0x80808080u); }
 };
 
 // A lane's low nibbles are its first four inputs, and the high ones the next four.

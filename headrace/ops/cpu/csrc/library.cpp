@@ -1,6 +1,8 @@
 // The C functions that Python calls. setup.py builds this file once per instruction set, each
 // into its own shared library, so no code of one variant can be linked into another.
+#include "amx_check.h"
 #include "attention.h"
+#include "cpu_features.h"
 #include "delta_net.h"
 #include "embed.h"
 #include "experts.h"
@@ -56,25 +58,21 @@ void run_op(Pass& pass, const Op& op) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// The best variant that this CPU runs: 4 avx512_bf16, 3 avx512, 2 avx512_bw, 1 avx2, 0 portable.
-int headrace_cpu_level() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;  // all such have F16C
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  if (!avx512) return 1;
-  if (!__builtin_cpu_supports("avx512vnni")) return 2;
-  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
-#else
-  return 0;
-#endif
-}
+int headrace_cpu_runs(const char* variant) { return cpu_runs(variant); }
+
+// Whether this library's compiler knew AMX.
+int headrace_has_amx() { return kHasAmx; }
+
+int headrace_request_amx() { return request_amx(); }
+
+// Only after a request that was granted.
+int headrace_amx_agrees() { return kHasAmx && amx_agrees(); }
 
 int headrace_lanes() { return kLanes; }
 
 int headrace_fastest_format() { return kFastInt16 ? kInt16 : kBfloat16; }
 
-Context* headrace_open(int format, int num_threads) { return new Context(format, num_threads); }
+Context* headrace_open(int format, int num_threads, int uses_amx) { return new Context(format, num_threads, uses_amx); }
 
 void headrace_stop(Context* context) { context->pool().stop(); }
 

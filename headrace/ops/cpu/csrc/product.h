@@ -1,6 +1,7 @@
 // A packed matrix times encoded rows, with the bias, activation or residual after it.
 #pragma once
 
+#include "amx.h"
 #include "epilogue.h"
 #include "panel.h"
 
@@ -21,15 +22,21 @@ class Product {
   // How many of `rows` to take at a time, so that they stay in the L2 cache while the panels pass by.
   long block_rows(long rows) const {
     const long most_rows = std::max(kBlockBytes / (2 * inputs_.stride), kLeastBlockRows);
-    return round_up(divide_up(rows, divide_up(rows, most_rows)), Format::kTileRows);
+    return round_up(divide_up(rows, divide_up(rows, most_rows)), uses_amx(rows) ? kAmxRows : Format::kTileRows);
   }
 
   // One panel of the outputs, for `rows` rows from `first` on. It uses the workspace's `halves`.
   [[gnu::noinline]] void multiply_panel(long panel, long first, long rows) const {
-    Floats* totals = reinterpret_cast<Floats*>(own_.halves.reserve(2 * rows * kPanelOutputs));
+    const long bytes = rows * kPanelStrips * sizeof(Floats) + (uses_amx(rows) ? sizeof(AmxScratch) : 0);
+    Floats* totals = reinterpret_cast<Floats*>(own_.halves.reserve(bytes / 2));
     const auto multiply = [&](auto code) {
+      using Code = decltype(code);
       const Encoded inputs{inputs_[first], inputs_.stride, nullptr};
-      PanelProduct<decltype(code)>(matrix_, first_panel_ + panel, inputs, rows, totals).run();
+      if constexpr (kHasAmx && std::is_same_v<typename Code::Dot::Sum, Ints>) {
+        AmxScratch* scratch = reinterpret_cast<AmxScratch*>(totals + rows * kPanelStrips);
+        if (uses_amx(rows)) return AmxProduct<Code>(matrix_, first_panel_ + panel, inputs, rows, totals, *scratch).run();
+      }
+      PanelProduct<Code>(matrix_, first_panel_ + panel, inputs, rows, totals).run();
     };
     if (matrix_.storage == kInt8 && !matrix_.group_size) {
       multiply(Expanded<UngroupedDot>{});
@@ -43,6 +50,8 @@ class Product {
 
  private:
   static constexpr long kBlockBytes = 256 << 10, kLeastBlockRows = 66;
+
+  bool uses_amx(long rows) const { return own_.uses_amx && suits_amx<Format>(matrix_, rows); }
 
   Workspace& own_;
   const Matrix& matrix_;

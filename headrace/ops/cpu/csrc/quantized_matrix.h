@@ -45,7 +45,7 @@ struct QuantizedMatrix {
       for (int step = 0; step < Code::kSteps; step++) {
         const uint32_t word = Code::read(unit, step)[lane];
         for (int i = 0; i < kStepInputs; i++, column++) {
-          const float value = kStepInputs == 1 ? load<float>(&word) : (word >> (8 * i)) & 255;
+          const float value = kStepInputs == 1 ? load<float>(&word) : static_cast<QuadByte>(word >> (8 * i));
           const long input = matrix.order ? matrix.order[column] : column;
           if (input < size) out[input] = (value - zero) * scale * Code::kFactor;
         }

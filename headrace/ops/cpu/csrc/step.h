@@ -51,6 +51,7 @@ struct alignas(64) Workspace {
   std::vector<Row> rows;
   std::vector<AttentionPlan> attention_plans;
   std::vector<int> output_ends, first_rows;
+  bool uses_amx = false;
 };
 
 // One thread's view of a call. Only the buffers that it points to are shared with the other threads.
@@ -65,7 +66,9 @@ struct Step {
 // What Python holds for one back end.
 class Context {
  public:
-  Context(int32_t format, int num_threads) : format(format), workspaces_(num_threads), pool_(num_threads) {}
+  Context(int32_t format, int num_threads, bool uses_amx) : format(format), workspaces_(num_threads), pool_(num_threads) {
+    for (Workspace& each : workspaces_) each.uses_amx = uses_amx;
+  }
 
   // Queues body(step) for the threads, with room for a product's input of `rows` by `stride`.
   // Returns the call's number. `body` must hold its arguments by value.

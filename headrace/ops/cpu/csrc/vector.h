@@ -1,4 +1,4 @@
-// The only file that knows an instruction set. The kernels use the compiler's vector types.
+// The only file that knows an instruction set, but for amx.h. The kernels use the compiler's vector types.
 //
 // Everything is built with -ffp-contract=off and fuses only through multiply_add(), so two
 // instantiations of one template round alike.
@@ -31,6 +31,12 @@ constexpr bool kFastBfloat16 = false, kFastInt16 = false;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 constexpr bool kFastBfloat16 = false, kFastInt16 = false;
+#endif
+
+#if defined(__AMX_INT8__) || defined(__AMXINT8__)  // the second is Clang's name, up to version 15
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -138,15 +144,37 @@ inline void store_low_bytes(void* to, Words x) {
 }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
+#elif defined(__aarch64__)
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+// The pairs' first numbers, then their second. A tile does this once for each operand, not for each product.
+inline int16x8_t unzip_pairs(Words x) {
+  return (int16x8_t)vqtbl1q_u8((uint8x16_t)x, uint8x16_t{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15});
+}
+inline Ints dot_int16(Ints sum, Words a, Words b) {
+  const int16x8_t x = unzip_pairs(a), y = unzip_pairs(b);
+  return (Ints)vmlal_high_s16(vmlal_s16((int32x4_t)sum, vget_low_s16(x), vget_low_s16(y)), x, y);
+}
+inline Words widen_int8(const void* from) { return (Words)vmovl_s8(load<int8x8_t>(from)); }
+inline Words signed_powers(Words codes) {
+  return (Words)vqtbl1q_s8(int8x16_t{1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0}, (uint8x16_t)codes);
+}
+inline Words dot_bytes(Words a, Words b) {
+  const Shorts x = (Shorts)a, y = (Shorts)b;
+  return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
+}
+inline Halves half_of(Words x, int half) { return (Halves)(half ? vget_high_u16((uint16x8_t)x) : vget_low_u16((uint16x8_t)x)); }
+inline Words widen_halves(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
+inline Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
+inline Floats from_int8(const void* from) {
+  return to_floats((Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from))))));
+}
+inline void store_low_bytes(void* to, Words x) { store(to, ((Words)vqtbl1q_u8((uint8x16_t)x, uint8x16_t{0, 4, 8, 12}))[0]); }
+inline bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
+
 #else
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__aarch64__)
-  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-#else
-  return a * b + c;
-#endif
-}
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Ints dot_int16(Ints sum, Words a, Words b) {
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
@@ -205,13 +233,27 @@ inline Words look_up_bytes(const void* table, Words indices) {
 #endif
 }
 
-// dot_quads:        adds the products of each lane's four uint8 in `a` and four int8 in `b` to that lane of `sum`
+// dot_quads:        adds the products of each lane's four QuadByte in `a` and four int8 in `b` to that lane of `sum`
 // dot_small_quads:  the same, where the sums of either pair fit int16; small_total() then gives the lane's sum
 // Where kBytePairsSaturate, the sum of a pair's two products must fit int16.
 #if defined(__AVX512VNNI__)
+using QuadByte = uint8_t;
 constexpr bool kBytePairsSaturate = false;
 inline Ints dot_quads(Ints sum, Words a, Words b) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+#elif defined(__aarch64__)
+using QuadByte = int8_t;  // these instructions do not mix signed and unsigned bytes
+constexpr bool kBytePairsSaturate = false;
+inline Ints dot_quads(Ints sum, Words a, Words b) {
+  const int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+#if defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_s32((int32x4_t)sum, x, y);
 #else
+  // An activation is never -128, so a pair's sum fits int16.
+  return (Ints)vpadalq_s16((int32x4_t)sum, vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y)));
+#endif
+}
+#else
+using QuadByte = uint8_t;
 constexpr bool kBytePairsSaturate = true;
 inline Ints dot_quads(Ints sum, Words a, Words b) { return dot_int16(sum, dot_bytes(a, b), Words{} + 0x10001u); }
 #endif
