@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 FRAMEWORKS := .venv/frameworks
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test test-all test-frameworks lint bench chaos check-cuda check-k8s setup redis
+.PHONY: run test test-all test-frameworks lint bench chaos check-cuda check-isa check-k8s setup redis
 
 # Flags go in ARGS: make run ARGS="--replicas 2"
 run: setup
@@ -32,6 +32,11 @@ bench: setup
 
 check-cuda: $(INSTALLED)
 	$(BIN)/python tests/cuda/check.py $(ARGS)
+
+# The kernels that this CPU may not run, under emulators. docs/cpu.md lists what to install.
+check-isa: $(INSTALLED)
+	$(BIN)/python -m tests.isa.check x86 $(ARGS)
+	$(BIN)/python -m tests.isa.check arm $(ARGS)
 
 # Where micromamba is, it installs the programs that are missing.
 check-k8s:
