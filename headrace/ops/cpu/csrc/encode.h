@@ -54,7 +54,8 @@ inline Span encode_span(const float* x, int size, int8_t* out) {
     store_low_bytes(out + i, (Words)rounded);
     sums += rounded - kRounder;
   }
-  return {scale, total(sums)};
+  const float sum = total(sums);
+  return {scale + 0.0f * sum, sum};  // the scale keeps a NaN, which UngroupedDot would turn into an integer
 }
 
 // Encodes norm(x), of `size` numbers, for a matrix whose columns are in this `order`. Returns the row's scale.
