@@ -19,6 +19,7 @@ enum { VECTOR_BYTES = 16, NUM_SUMS = 12 };
 #endif
 
 enum { LANES = VECTOR_BYTES / 4, ITERATIONS = 1 << 24, REPEATS = 7, NUM_STREAMS = 4, HUGE_PAGE = 2 << 20 };
+enum { LINE = 64, PREFETCH = 1024, STAGGER = 269 * LINE };
 static const size_t BUFFER_BYTES = (size_t)2 << 30;  // far beyond any cache
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
@@ -62,13 +63,19 @@ static int num_threads;
 static char *buffer;
 static size_t share_bytes;
 
-// One core reads fastest from a few streams at once.
+static size_t stream_bytes(void) { return share_bytes / NUM_STREAMS - STAGGER; }
+
+// One core reads fastest from a few streams at once, which are not a power of two apart, with prefetching.
 static void *read_share(void *thread) {
   const Ints *share = (const Ints *)(buffer + (size_t)thread * share_bytes);
-  const size_t length = share_bytes / sizeof(Ints) / NUM_STREAMS;
+  const size_t length = stream_bytes() / sizeof(Ints);
   Ints sum = {0};
-  for (size_t i = 0; i < length; i++)
-    for (int stream = 0; stream < NUM_STREAMS; stream++) sum ^= share[stream * length + i];
+  for (size_t line = 0; line < length; line += LINE / sizeof(Ints))
+    for (int stream = 0; stream < NUM_STREAMS; stream++) {
+      const Ints *from = share + stream * length + line;
+      __builtin_prefetch(from + PREFETCH / sizeof(Ints));
+      for (size_t i = 0; i < LINE / sizeof(Ints); i++) sum ^= from[i];
+    }
   OPAQUE(sum);
   return NULL;
 }
@@ -123,7 +130,7 @@ int main(int argc, char **argv) {
   share_bytes = BUFFER_BYTES / num_threads / HUGE_PAGE * HUGE_PAGE;
 
   const double lanes = (double)ITERATIONS * NUM_SUMS * LANES;
-  printf("{\"read_gb_s\": %.1f", best_rate(read_share, share_bytes));
+  printf("{\"read_gb_s\": %.1f", best_rate(read_share, NUM_STREAMS * stream_bytes()));
   printf(", \"fma_gflop_s\": %.1f", best_rate(run_multiply_add, 2 * lanes));
 #ifdef DOT_NAME
   printf(", \"dot_instruction\": \"%s\", \"dot_gop_s\": %.1f", DOT_NAME, best_rate(run_dot, 4 * lanes));

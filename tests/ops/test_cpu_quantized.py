@@ -96,7 +96,7 @@ def assert_near_reference(build, actual, rows, tolerance):
 def test_products_match_the_reference_in_any_batch(block, layout, variant):
     build, rows = block(layout), random_rows(45)
     whole = run(native_model(build, variant, num_threads=1), rows)
-    assert_near_reference(build, whole, rows, 1e-5 if layout["code"] == Code.FP8 else 0.025)
+    assert_near_reference(build, whole, rows, 1e-3 if layout["code"] == Code.FP8 else 0.025)
 
     model = native_model(build, variant, "bfloat16", num_threads=3)
     for part, expected in zip(rows.split([*range(1, 10)]), whole.split([*range(1, 10)]), strict=True):
@@ -115,11 +115,24 @@ def test_an_embedding_and_each_weight_come_back(layout, variant):
     every_token = chunk(0, VOCABULARY)._replace(token_ids=range(VOCABULARY))
     expected = weight.dequantize()
     rows = native_model(embedding, variant).run([every_token])
-    torch.testing.assert_close(rows, 2 * expected, rtol=1e-6, atol=0)
+    rounding = float(expected.abs().max()) / 2**13 if weight.code == Code.FP8 else 0
+    torch.testing.assert_close(rows, 2 * expected, rtol=1e-6, atol=2 * rounding)
     model, rows = native_model(product(weight), variant), random_rows(20, 77)
-    torch.testing.assert_close(run(model, torch.eye(77)).T, expected, rtol=1e-6, atol=0)
+    torch.testing.assert_close(run(model, torch.eye(77)).T, expected, rtol=1e-6, atol=rounding)
     # Rounding to int8 leaves an error of about 0.7%.
     assert (run(model, rows) - rows @ expected.T).norm() < 0.009 * (rows @ expected.T).norm()
+
+
+@every_variant
+def test_fp8_rounds_only_what_is_tiny_beside_its_row(variant):
+    """Row n has every code up to n, of both signs."""
+    sizes = torch.arange(127, dtype=torch.uint8).expand(127, -1).tril()
+    weight = Quantized(Code.FP8, torch.cat([sizes, sizes + 128], dim=1), torch.ones(127))
+    model, expected = native_model(product(weight), variant), weight.dequantize()
+    actual = torch.cat([run(model, rows) for rows in torch.eye(254).split(64)]).T
+    peaks = expected.amax(1, keepdim=True)
+    is_tiny = (expected.abs() < peaks / 1024) & (peaks > 30)
+    assert ((actual - expected).abs() <= 1e-6 * expected.abs() + is_tiny * peaks / 2**14).all()
 
 
 @every_variant

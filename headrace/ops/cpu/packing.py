@@ -113,8 +113,8 @@ class Packer:
         if "bias" in own and bias is not None:
             own["bias"].copy_(bias[rows])
         if isinstance(weight, Quantized):
+            _write_scales(own, weight, rows)  # first, since recoding FP8 changes them
             self._write_codes(packed.matrix, first, weight.codes, rows)
-            _write_scales(own, weight, rows)
             return
         for part in rows.split(_PACK_ROWS):
             values = weight.index_select(0, part).float()

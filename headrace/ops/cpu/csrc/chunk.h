@@ -30,7 +30,7 @@ struct Ahead {
   long advance;
 };
 
-// What the sums of a span start from, and how they join the totals. `span` is read only for int8 rows.
+// What the sums of a span start from, and how they join the totals. `span` is read only where there are spans.
 template <class Dot>
 inline typename Dot::Sum first_sum(const Span* span, const Floats& total) {
   if constexpr (std::is_same_v<Dot, UngroupedDot>) {
@@ -44,8 +44,8 @@ template <class Dot>
 inline Floats next_total(typename Dot::Sum sum, Span span, const Group& group, int strip, const Floats& total) {
   if constexpr (!Dot::kHasSpans) {
     return (Floats)sum;
-  } else if constexpr (std::is_same_v<Dot, FloatDot>) {
-    return multiply_add(sum, group.scales[strip], total);
+  } else if constexpr (std::is_same_v<Dot, SpanPairDot>) {
+    return multiply_add(Dot::value(sum) * group.scales[strip], splat(span.scale), total);
   } else if constexpr (std::is_same_v<Dot, UngroupedDot>) {
     return multiply_add(Dot::value(sum), splat(span.scale), total);
   } else {
@@ -89,7 +89,7 @@ template <class Code, int R, int V>
 
     Floats(*const totals)[kPanelStrips] = rows.totals;
     unrolled<R>([&](int r) {
-      const Span own = Dot::kStepInputs == 4 ? Span{span(r)->scale, span(r)->sum} : Span{};
+      const Span own = Dot::kHasSpans ? Span{span(r)->scale, span(r)->sum} : Span{};
       unrolled<V>([&](int v) {
         Floats& total = totals[r][strip + v];
         total = next_total<Dot>(sums[r][v], own, chunk.groups[number], strip + v, total);

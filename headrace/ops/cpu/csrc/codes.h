@@ -4,6 +4,7 @@
 // encoded row. A quantized weight's value is (what is read - kOffset) * kFactor.
 #pragma once
 
+#include <array>
 #include <type_traits>
 
 #include "formats.h"
@@ -47,13 +48,10 @@ struct UngroupedDot : ByteDot {};
 
 using NibbleDot = std::conditional_t<kBytePairsSaturate, ShortDot, ByteDot>;
 
-struct FloatDot {
-  using Sum = Floats;
-  static constexpr int kStepInputs = 1, kTileRows = kMostTileRows;
+// Two int16 weights in each lane, times two int16 activations. The sums of a span are exact.
+struct SpanPairDot : PairDot<Int16> {
+  static constexpr int kTileRows = kMostTileRows;
   static constexpr bool kHasSpans = true;
-
-  static Sum add(Sum sum, Words weights, Words inputs) { return multiply_add((Floats)weights, (Floats)inputs, sum); }
-  static Floats value(Sum sum) { return sum; }
 };
 
 // Weights that lie as they are multiplied.
@@ -99,20 +97,55 @@ struct Fp4Code : Int4Code {
   }
 };
 
-// A unit is [4 inputs][kLanes]. Its values span 18 bits, too many for int16, so it is multiplied as float32.
+// FP8 is multiplied in 16-bit fixed point, as plain weights are. A weight stays one byte, but is recoded
+// at load: the low nibble picks a size and the high one a signed power of two. Their products are all
+// integers of four significant bits up to kLargest, so only the smallest weights of a row are rounded,
+// by at most 1/16,384 of its largest.
 struct Fp8Code {
-  using Dot = FloatDot;
-  static constexpr int kSteps = 4, kUnitBytes = sizeof(Words);
-  static constexpr float kOffset = 0, kFactor = 256;
+  using Dot = SpanPairDot;
+  static constexpr int kSteps = 2, kUnitBytes = sizeof(Words);
+  static constexpr float kOffset = 0, kFactor = 1.0f / 32;
+  static constexpr int kLargest = 240 * 64, kMostDoublings = 4;  // after which no weight is rounded
+  static constexpr uint8_t kSizes[] = {1, 3, 5, 7, 9, 11, 13, 15, 128, 144, 160, 176, 192, 208, 224, 240};
+  static constexpr int8_t kPowers[] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
-  // With a zero before its exponent, a code is the float16 of a 256th of its value, subnormals included.
+  using Recoding = std::array<uint8_t, 256>;
+
   static Words read(const char* unit, int step) {
-    const Words halves = (Words)((Shorts)widen_int8(unit + step / 2 * 2 * kLanes) << 7) & 0xbf80bf80u;
-    return (Words)from_float16(half_of(halves, step % 2));
+    const Words codes = load<Words>(unit), sizes = look_up_bytes(kSizes, codes & 0x0f0f0f0fu);
+    return dot_bytes(sizes & (step ? 0xff00ff00u : 0x00ff00ffu), look_up_bytes(kPowers, (codes >> 4) & 0x0f0f0f0fu));
   }
 
+  // A lane's even bytes are its first step.
   static void write(char* unit, Words codes) {
-    for (int step = 0; step < kSteps; step++) store_low_bytes(unit + step * kLanes, codes >> (8 * step));
+    store(unit, (codes & 0xff0000ffu) | ((codes & 0xff00u) << 8) | ((codes >> 8) & 0xff00u));
+  }
+
+  // Recodes a row of E4M3, doubled as often as its largest weight allows. Returns what undoes the doubling.
+  static float recode(const uint8_t* row, long size, uint8_t* out) {
+    static const auto recodings = make_recodings();
+    uint8_t largest = 0;
+    for (long i = 0; i < size; i++) largest = std::max<uint8_t>(largest, row[i] & 127);
+    const int doublings = std::min(15 - largest / 8, kMostDoublings);
+    const Recoding& recoding = recodings[doublings];
+    for (long i = 0; i < size; i++) out[i] = recoding[row[i]];
+    return std::ldexp(1.0f, -doublings);
+  }
+
+ private:
+  static std::array<Recoding, kMostDoublings + 1> make_recodings() {
+    constexpr int kZero = 7 << 4;
+    std::array<Recoding, kMostDoublings + 1> recodings;
+    for (int doublings = 0; doublings <= kMostDoublings; doublings++) {
+      for (int bits = 0; bits < 128; bits++) {
+        const float value = bits < 8 ? std::ldexp(bits, -9) : std::ldexp(8 + bits % 8, bits / 8 - 10);
+        const float wanted = std::nearbyint(std::ldexp(value / kFactor, doublings));
+        int code = 0;
+        while (code < kZero && kSizes[code % 16] * kPowers[code / 16] != wanted) code++;
+        recodings[doublings][bits] = code, recodings[doublings][bits + 128] = code + 128;
+      }
+    }
+    return recodings;
   }
 };
 

@@ -28,7 +28,7 @@ class PanelProduct {
     const bool is_few = num_rows_ <= kStoredRows;
     const int size = is_few ? Chunk::kMostInputs : std::min(kChunkSteps * Dot::kStepInputs, Chunk::kMostInputs);
     Strips stored = panel_strips(matrix_, panel_, stored_bytes(matrix_.inputs));
-    TileRows rows{rows_, rows_ + matrix_.inputs, totals_};
+    TileRows rows{rows_, rows_ + encoded_bytes(matrix_.inputs), totals_};
     for (int first = 0; first < matrix_.inputs; first += size) {
       const int count = std::min(size, matrix_.inputs - first);
       begin_chunk(first, count);

@@ -14,20 +14,37 @@ struct Group {
   Floats scales[kPanelStrips], zeros[kPanelStrips];
 };
 
+// The first or the last kLanes of 2 * kLanes E4M3 numbers. With a zero before its exponent, each is the
+// float16 of a 256th of its value, subnormals included.
+inline Floats from_fp8(const char* from, int half) {
+  return from_float16(half_of((Words)((Shorts)widen_int8(from) << 7) & 0xbf80bf80u, half)) * 256.0f;
+}
+
 template <class Code>
 struct QuantizedMatrix {
   const Matrix& matrix;
 
   char* strip_of(long output) const { return find_strip(matrix, output, matrix.inputs / kUnitInputs<Code> * Code::kUnitBytes); }
 
-  // The strip that begins at `output`. Lane i takes row rows[i] of `codes`.
-  void write(long output, const Codes& codes, const int32_t* rows) const {
+  // The strip that begins at `output`, whose rows' scales are written. Lane i takes row rows[i] of `codes`.
+  void write(Workspace& own, long output, const Codes& codes, const int32_t* rows) const {
+    const uint8_t* sources[kLanes];
+    for (int lane = 0; lane < kLanes; lane++) {
+      sources[lane] = reinterpret_cast<const uint8_t*>(codes.data) + rows[lane] * codes.stride;
+    }
+    if constexpr (std::is_same_v<Code, Fp8Code>) {
+      uint8_t* recoded = reinterpret_cast<uint8_t*>(own.halves.reserve(kLanes * codes.row_bytes / 2));
+      for (int lane = 0; lane < kLanes; lane++, recoded += codes.row_bytes) {
+        matrix.scales[output + lane] *= Code::recode(sources[lane], codes.row_bytes, recoded);
+        sources[lane] = recoded;
+      }
+    }
     char* to = strip_of(output);
     for (long offset = 0; offset < codes.row_bytes; offset += 4, to += sizeof(Words)) {
       uint32_t words[kLanes] = {};
       const long bytes = codes.row_bytes - offset;
       for (int lane = 0; lane < kLanes; lane++) {
-        const char* from = codes.data + rows[lane] * codes.stride + offset;
+        const uint8_t* from = sources[lane] + offset;
         bytes >= 4 ? std::memcpy(words + lane, from, 4) : std::memcpy(words + lane, from, bytes);
       }
       Code::write(to, load<Words>(words));
@@ -45,7 +62,7 @@ struct QuantizedMatrix {
       for (int step = 0; step < Code::kSteps; step++) {
         const uint32_t word = Code::read(unit, step)[lane];
         for (int i = 0; i < kStepInputs; i++, column++) {
-          const float value = kStepInputs == 1 ? load<float>(&word) : static_cast<QuadByte>(word >> (8 * i));
+          const float value = kStepInputs == 2 ? static_cast<int16_t>(word >> (16 * i)) : static_cast<QuadByte>(word >> (8 * i));
           const long input = matrix.order ? matrix.order[column] : column;
           if (input < size) out[input] = (value - zero) * scale * Code::kFactor;
         }
@@ -83,7 +100,7 @@ struct QuantizedMatrix {
       case kBfloat16Scales:
         return convert(2, [](const char* from, int) { return low_bfloat16(widen_halves(load<Halves>(from))); });
       case kFp8Scales:
-        return convert(1, [](const char* from, int v) { return (Floats)Fp8Code::read(from - v * kLanes, v) * Fp8Code::kFactor; });
+        return convert(1, [](const char* from, int v) { return from_fp8(from - v % 2 * kLanes, v % 2); });
     }
   }
 };
@@ -92,7 +109,7 @@ struct QuantizedMatrix {
 inline void pack_codes(Step& step, const Matrix& matrix, const Codes& codes, const int32_t* rows, long first, long count) {
   step.team.run(count / kLanes, [&](long strip) {
     with_code(matrix.storage, [&](auto code) {
-      QuantizedMatrix<decltype(code)>{matrix}.write(first + strip * kLanes, codes, rows + strip * kLanes);
+      QuantizedMatrix<decltype(code)>{matrix}.write(step.own, first + strip * kLanes, codes, rows + strip * kLanes);
     });
   });
 }
