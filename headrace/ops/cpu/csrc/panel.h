@@ -57,8 +57,10 @@ class PanelProduct {
     const int span = Dot::kHasSpans ? span_size(matrix_) : count;
     chunk_.num_spans = count / span, chunk_.span_bytes = encoded_bytes(span);
     if constexpr (Dot::kHasSpans && !std::is_same_v<Dot, UngroupedDot>) {
-      const int num_groups = matrix_.group_size || first == 0 ? chunk_.num_spans : 0;
-      for (int i = 0; i < num_groups; i++) QuantizedMatrix<Code>{matrix_}.read_group(panel_, first + i * span, chunk_.groups[i]);
+      // What does not change along the row stays from the first chunk.
+      const SpanRun run{panel_, static_cast<uint32_t>(first), span, chunk_.num_spans};
+      if (first == 0 || matrix_.group_size) QuantizedMatrix<Code>{matrix_}.read_scales(run, chunk_.groups);
+      if (first == 0 || matrix_.zeros) QuantizedMatrix<Code>{matrix_}.read_zeros(run, chunk_.groups);
     }
   }
 

@@ -6,12 +6,20 @@
 
 #include "codes.h"
 #include "matrix.h"
+#include "tile.h"
 
 namespace headrace {
 
 // One group of a panel. A weight is (what is read - zero) * scale * its row's scale.
 struct Group {
   Floats scales[kPanelStrips], zeros[kPanelStrips];
+};
+
+// Neighbouring spans of a panel: `count` of `size` inputs, from `column` on.
+struct SpanRun {
+  long panel;
+  uint32_t column;
+  int size, count;
 };
 
 // The first or the last kLanes of 2 * kLanes E4M3 numbers. With a zero before its exponent, each is the
@@ -72,27 +80,20 @@ struct QuantizedMatrix {
 
   // The group that has this column.
   void read_group(long panel, uint32_t column, Group& group) const {
-    const long first = (panel * matrix.num_groups + (matrix.group_size ? column / matrix.group_size : 0)) * kPanelOutputs;
-    read_scales(first, group.scales);
-    for (int v = 0; v < kPanelStrips; v++) {
-      group.zeros[v] = splat(Code::kOffset);
-      if (matrix.zeros) group.zeros[v] += from_int8(matrix.zeros + first + v * kLanes);
-    }
-    if (matrix.zeros) fetch_line(matrix.zeros + first + kGroupsAhead * kPanelOutputs);
+    read_scales({panel, column, kLeastSpan, 1}, &group);
+    read_zeros({panel, column, kLeastSpan, 1}, &group);
   }
 
- private:
-  static constexpr long kGroupsAhead = 16;
-
-  void read_scales(long first, Floats* scales) const {
+  void read_scales(SpanRun run, Group* groups) const {
     const auto convert = [&](long bytes, auto read) {
-      const char* from = matrix.group_scales + first * bytes;
-      for (int v = 0; v < kPanelStrips; v++) scales[v] = read(from + v * kLanes * bytes, v);
-      for (long line = 0; line < kPanelOutputs * bytes; line += 64) fetch_line(from + kGroupsAhead * kPanelOutputs * bytes + line);
+      for_each_span(run, matrix.group_scales, bytes, [&](int span, const char* from) {
+        unrolled<kPanelStrips>([&](int v) { groups[span].scales[v] = read(from + v * kLanes * bytes, v); });
+      });
     };
     switch (matrix.scale_type) {
       case kNoScales:
-        return (void)std::fill_n(scales, kPanelStrips, splat(1.0f));
+        for (int span = 0; span < run.count; span++) std::fill_n(groups[span].scales, kPanelStrips, splat(1.0f));
+        return;
       case kFloat32Scales:
         return convert(4, [](const char* from, int) { return load<Floats>(from); });
       case kFloat16Scales:
@@ -101,6 +102,32 @@ struct QuantizedMatrix {
         return convert(2, [](const char* from, int) { return low_bfloat16(widen_halves(load<Halves>(from))); });
       case kFp8Scales:
         return convert(1, [](const char* from, int v) { return from_fp8(from - v % 2 * kLanes, v % 2); });
+    }
+  }
+
+  void read_zeros(SpanRun run, Group* groups) const {
+    if (!matrix.zeros) {
+      for (int span = 0; span < run.count; span++) std::fill_n(groups[span].zeros, kPanelStrips, splat(Code::kOffset));
+      return;
+    }
+    for_each_span(run, reinterpret_cast<const char*>(matrix.zeros), 1, [&](int span, const char* from) {
+      unrolled<kPanelStrips>([&](int v) { groups[span].zeros[v] = from_int8(from + v * kLanes) + Code::kOffset; });
+    });
+  }
+
+ private:
+  static constexpr long kGroupsAhead = 16;
+
+  // Calls body(span, its group's part of `numbers`), where each output has `bytes` of them for a group.
+  template <class Body>
+  [[gnu::always_inline]] void for_each_span(SpanRun run, const char* numbers, long bytes, Body body) const {
+    const uint32_t group_size = matrix.group_size;
+    const long group_bytes = kPanelOutputs * bytes;
+    const char* from = numbers + (run.panel * matrix.num_groups + run.column / group_size) * group_bytes;
+    for (uint32_t span = 0, within = run.column % group_size; span < uint32_t(run.count); span++) {
+      body(span, from);
+      for (long line = 0; line < group_bytes; line += 64) fetch_line(from + kGroupsAhead * group_bytes + line);
+      if ((within += run.size) == group_size) from += group_bytes, within = 0;
     }
   }
 };
