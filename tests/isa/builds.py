@@ -53,9 +53,25 @@ def build_guest() -> Path:
     return build([ARM_COMPILER, "-std=c++17", "-O2", "-rdynamic", "guest.cpp"], read(HERE / "guest.cpp"))
 
 
-def build_x86(variant: str) -> Path:
+def x86_flags(variant: str) -> list[str]:
     names = setup_names()
-    flags = names["BY_MACHINE"]["x86_64"][variant] + (names["AMX"] if variant == "avx512_bf16" else [])
+    return names["BY_MACHINE"]["x86_64"][variant] + (names["AMX"] if variant == "avx512_bf16" else [])
+
+
+def build_bare_machine() -> tuple[Path, Path]:
+    """A ROM and a program for Bochs, with the real instructions."""
+    files = read(*SOURCE.iterdir(), *(HERE / "bochs").iterdir())
+    bare = ["g++", "-nostdlib", "-static", "-fno-exceptions", "-fno-stack-protector", "-Wl,--build-id=none"]
+    rom = build([*bare, "-Wl,--oformat=binary,-Ttext=0,-e0", "rom.s"], files)
+    trial = build([*bare, *setup_names()["FLAGS"], *x86_flags("avx512_bf16"), "-c", "trial.cpp"], files)
+    linking = ["-std=c++17", "-T", "program.ld", "-Wl,--no-warn-rwx-segments"]
+    program = build([*bare, *linking, "program.cpp", str(trial), "-lgcc"], files)
+    subprocess.run(["objcopy", "--output-target=binary", program, program.with_name("image")], check=True)
+    return rom, program.with_name("image")
+
+
+def build_simde(variant: str) -> Path:
+    names, flags = setup_names(), x86_flags(variant)
     features = [flag[2:].upper().replace("-", "_") for flag in flags if flag not in names["AVX2"]]
     files = read(*SOURCE.iterdir(), HERE / "avx512.h", HERE / "tiles.h")
     files["variant_macros.h"] = "".join(f"#define __{feature}__ 1\n" for feature in features)

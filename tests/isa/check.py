@@ -19,7 +19,7 @@ ARM_CPUS = {"portable": "cortex-a53", "arm_dotprod": "neoverse-n1"}  # the first
 
 def emulate_x86() -> None:
     with ThreadPoolExecutor(2) as pool:
-        built = pool.map(builds.build_x86, builds.X86_VARIANTS)
+        built = pool.map(builds.build_simde, builds.X86_VARIANTS)
         paths = dict(zip(builds.X86_VARIANTS, map(str, built), strict=True))
     native.runnable_variants = lambda: paths | {"amx": paths[native.AMX_LIBRARY]}
 

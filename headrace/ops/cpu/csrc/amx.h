@@ -11,8 +11,8 @@ namespace headrace {
 
 constexpr int kAmxRows = 16;
 
-// Whether tiles give the vector path's bits in fewer instructions. They round bfloat16 sums differently, and have
-// no float32. The sums of a span go through memory, which costs as much as four dot products save.
+// Whether tiles give the vector path's bits in fewer instructions. They round bfloat16 sums differently.
+// The sums of each span go through memory, which undoes the gain for spans of 16, and for FP8's four tiles of sums.
 template <class Format>
 bool suits_amx(const Matrix& matrix, long rows) {
   if (!kHasAmx || rows < kAmxRows) return false;
@@ -27,6 +27,9 @@ struct AmxScratch {
   Words inputs[kMostSteps];                 // that chunk of 16 rows
   Ints sums[kAmxRows][4];                   // four tiles, side by side
 };
+
+template <class Code>
+constexpr bool kHasAmxProduct = kHasAmx && std::is_same_v<typename Code::Dot::Sum, Ints> && !std::is_same_v<Code, Fp8Code>;
 
 template <class Code>
 class AmxProduct;
@@ -152,7 +155,9 @@ class AmxProduct {
     const Strips weights = expand(stored, count);
     Group groups[kChunkInputs / 32];
     if constexpr (!std::is_same_v<Dot, UngroupedDot>) {
-      for (int i = 0; i < num_spans; i++) QuantizedMatrix<Code>{matrix_}.read_group(panel_, first + i * span, groups[i]);
+      const SpanRun run{panel_, static_cast<uint32_t>(first), span, num_spans};
+      QuantizedMatrix<Code>{matrix_}.read_scales(run, groups);
+      QuantizedMatrix<Code>{matrix_}.read_zeros(run, groups);
     }
     share_fetching(count, num_spans);
     order_memory();

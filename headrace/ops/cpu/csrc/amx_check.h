@@ -7,9 +7,10 @@
 
 namespace headrace {
 
-inline bool amx_agrees(Storage storage, int group_size) {
+template <class Random>
+bool storage_agrees(Storage storage, int group_size) {
   constexpr int kRows = 2 * kAmxRows + 3, kInputs = 576;  // the last tile and the last chunk are ragged
-  std::minstd_rand random;
+  Random random;
   const auto random_numbers = [&](long count) {
     std::vector<float> numbers(count);
     for (float& number : numbers) number = random() % 2001 / 1000.0f - 1.0f;
@@ -43,9 +44,10 @@ inline bool amx_agrees(Storage storage, int group_size) {
   return multiply(true) == multiply(false);
 }
 
-inline bool amx_agrees() {
-  return amx_agrees(kPlain, 0) && amx_agrees(kCompact, 0) && amx_agrees(kInt8, 0) && amx_agrees(kInt8, 64) &&
-         amx_agrees(kInt4, 64) && amx_agrees(kFp4, 32);
+template <class Random = std::minstd_rand>
+bool amx_agrees() {
+  const auto agrees = storage_agrees<Random>;
+  return agrees(kPlain, 0) && agrees(kCompact, 0) && agrees(kInt8, 0) && agrees(kInt8, 64) && agrees(kInt4, 64) && agrees(kFp4, 32);
 }
 
 }  // namespace headrace

@@ -32,7 +32,7 @@ class Product {
     const auto multiply = [&](auto code) {
       using Code = decltype(code);
       const Encoded inputs{inputs_[first], inputs_.stride, nullptr};
-      if constexpr (kHasAmx && std::is_same_v<typename Code::Dot::Sum, Ints>) {
+      if constexpr (kHasAmxProduct<Code>) {
         AmxScratch* scratch = reinterpret_cast<AmxScratch*>(totals + rows * kPanelStrips);
         if (uses_amx(rows)) return AmxProduct<Code>(matrix_, first_panel_ + panel, inputs, rows, totals, *scratch).run();
       }
