@@ -15,7 +15,7 @@ def test_quantized_weights_are_another_model(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("method", "bits", "error"), [("int8", 8, 0.013), ("fp8", 8, 0.03), ("int4", 4.4, 0.1)]
+    ("method", "bits", "error"), [("int8", 8, 0.013), ("fp8", 8, 0.03), ("int4", 4.5, 0.1)]
 )
 @pytest.mark.parametrize("inputs", [2048, 2047])
 def test_the_size_and_the_error_of_each_method(method, bits, error, inputs):

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from headrace.ops.quantized import Code, Quantized, Weight, pack
 
-INT4_GROUP = 64
+INT4_GROUP = 32
 _WEIGHTS_AT_A_TIME = 1 << 19  # in float32 they stay in the cache, and need little spare memory
 _LEAST_SCALE = 1e-30
 _LEAST_GROUP_SCALE = 2.0**-14  # float16's, beside the row's largest
@@ -39,16 +39,14 @@ def _to_fp8(rows: Tensor) -> Quantized:
 
 
 def _to_int4(rows: Tensor) -> Quantized:
-    """Each group's 16 codes span its least weight to its greatest, and one of them is exactly zero."""
+    """Each group's largest weight becomes exactly -8, under a scale of either sign. Those matter most."""
     row_scales, inputs = _row_scales(rows, 1), rows.shape[1]
     groups = pad(rows / row_scales[:, None], (0, -inputs % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    scales = ((high - low) / 15).clamp(min=_LEAST_GROUP_SCALE).half()
-    zeros = (-low / scales).round().clamp(0, 15)
-    codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).flatten(1)[:, :inputs].to(torch.uint8)
-    zeros = (zeros[..., 0] - 8).to(torch.int8)
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scales = (torch.maximum(high, -low) / 8).clamp(min=_LEAST_GROUP_SCALE).copysign(-low - high).half()
+    codes = (groups / scales).round_().add_(8).clamp_(0, 15).flatten(1)[:, :inputs].to(torch.uint8)
     return Quantized(
-        Code.INT4, pack(codes, Code.INT4), row_scales, scales[..., 0], zeros, INT4_GROUP, num_inputs=inputs
+        Code.INT4, pack(codes, Code.INT4), row_scales, scales[..., 0], None, INT4_GROUP, num_inputs=inputs
     )
 
 
