@@ -124,6 +124,11 @@ def test_a_malformed_scheme(tmp_path, files):
         read_scheme(write(tmp_path, files))
 
 
+def test_the_side_file_of_an_onnx_export_states_no_scheme(tmp_path):
+    onnx = {"per_channel": True, "reduce_range": True, "per_model_config": {}}
+    assert read_scheme(write(tmp_path, {"quantize_config.json": onnx})) is None
+
+
 def test_a_scheme_is_read_without_torch(tmp_path):
     code = (
         "import sys; from headrace.models.files import fetch_model; "

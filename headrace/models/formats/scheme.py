@@ -12,6 +12,8 @@ Block = tuple[int, int]  # the rows and the columns that share a scale
 CONFIG_FIELDS = ("quantization_config", "compression_config", "quantization")
 # Early versions of these tools left config.json as it was.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Each of theirs has one of these. ONNX exports leave a quantize_config.json beside plain weights.
+_SIDE_FILE_FIELDS = {"quant_method", "quantization", "quant_algo", "bits", "w_bit"}
 _LEAST_GROUP = 16  # the kernels'
 _USUAL_BLOCK = (128, 128)
 _MODELOPT_W8A8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -72,7 +74,7 @@ def _find_fields(config: Json, read_file: Callable[[str], Json]) -> tuple[str, J
         if fields.get("quant_method"):
             return _method_name(fields["quant_method"]), fields, None
     for name, tool in SIDE_FILES.items():
-        if fields := read_file(name):
+        if (fields := read_file(name)).keys() & _SIDE_FILE_FIELDS:
             return _method_name(fields.get("quant_method") or tool), fields, name
     if not objects:
         return None
