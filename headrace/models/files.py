@@ -82,8 +82,7 @@ def _open_snapshot(repo: str, revision: str | None = None) -> "Snapshot":
 def _download_model(model: str, revision: str | None, weights: bool, code: bool) -> Path:
     snapshot = _open_snapshot(model, revision)
     folder = snapshot.folder
-    if not has_weights(folder):
-        snapshot.fetch_optional(SIDE_FILES)
+    snapshot.fetch_optional(SIDE_FILES)
     _check_supported(model, folder)
     config = read_json(folder / "config.json")
     image_configs = _IMAGE_CONFIGS if "vision_config" in config else ()

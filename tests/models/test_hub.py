@@ -198,6 +198,13 @@ def test_another_programs_cache_starts_without_the_hub_and_says_so(hub, monkeypa
     assert names(fetch_model(REPO)) == set(MODEL)
 
 
+def test_a_side_file_is_fetched_for_weights_that_another_program_cached(hub):
+    hub.commit(MODEL | {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}})
+    for name in MODEL:
+        hf_hub_download(REPO, name)
+    assert "hf_quant_config.json" in names(fetch_model(REPO))
+
+
 def test_what_the_hub_will_not_give(hub, monkeypatch):
     assert_refused("'acme/nothing' is not a folder, .* Repository Not Found", "acme/nothing")
     assert_refused("'./no/such/folder' is not a folder", "./no/such/folder")
