@@ -148,9 +148,11 @@ def test_gptqs_second_format_has_no_offset(tmp_path, field):
     )
 
 
-def test_fp8_with_vllms_names(tmp_path):
-    folder = changed("modelopt-fp8-side-file", tmp_path, quant_method="fp8")
-    assert_matches(make_runner(folder, **REFERENCE), "modelopt-fp8-side-file")
+@pytest.mark.parametrize(
+    ("name", "method"), [("modelopt-fp8-side-file", "fp8"), ("ct-fp8-rows-moe", "fbgemm_fp8")]
+)
+def test_fp8_under_other_names(tmp_path, name, method):
+    assert_matches(make_runner(changed(name, tmp_path, quant_method=method), **REFERENCE), name)
 
 
 def test_a_quantized_head_beside_a_tied_embedding(tmp_path):

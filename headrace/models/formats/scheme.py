@@ -14,6 +14,15 @@ CONFIG_FIELDS = ("quantization_config", "compression_config", "quantization")
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Each of theirs has one of these. ONNX exports leave a quantize_config.json beside plain weights.
 _SIDE_FILE_FIELDS = {"quant_method", "quantization", "quant_algo", "bits", "w_bit"}
+# A method is also named after its kernel or its variant.
+_ALIASES = {
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
 _LEAST_GROUP = 16  # the kernels'
 _USUAL_BLOCK = (128, 128)
 _MODELOPT_W8A8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -84,11 +93,8 @@ def _find_fields(config: Json, read_file: Callable[[str], Json]) -> tuple[str, J
 
 
 def _method_name(stated: Any) -> str:
-    """vLLM also names a method after its kernel or its variant."""
     name = str(stated).lower().removeprefix("auto_").replace("compressed_tensors", "compressed-tensors")
-    if name in ("modelopt_fp4", "modelopt_mixed"):
-        return "modelopt"
-    return {"awq_marlin": "awq", "gptq_marlin": "gptq", "gpt_oss_mxfp4": "mxfp4"}.get(name, name)
+    return _ALIASES.get(name, name)
 
 
 def choose_rounding(scheme: Scheme | None, quantization: str | None, quantize: str | None) -> str | None:
