@@ -113,7 +113,9 @@ class Quantized:
         places += (fillers.cumsum(0) - fillers).repeat_interleave(counts)
         if places.equal(order):
             return replace(result, codes=pack(codes, self.code), order=None)
-        inputs = order.new_full((len(kept) * size,), len(order)).index_copy(0, places, order)
+        num_columns = int(places[-1]) + 1
+        num_columns += num_columns % (8 // self.code.bits)  # the last group fills only its last byte
+        inputs = order.new_full((num_columns,), len(order)).index_copy(0, places, order)
         spread = _take_columns(codes, inputs.clamp(max=len(order) - 1))  # a filler's code does not matter
         return replace(result, codes=pack(spread, self.code), order=inputs.int())
 

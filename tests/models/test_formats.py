@@ -14,6 +14,7 @@ from headrace.models.formats.stored import Stored
 from headrace.models.images.tower import Tower
 from headrace.ops import probe
 from headrace.ops.cpu import native
+from headrace.ops.quantized import layout
 from headrace.protocol.errors import StartupError
 from tests.engine.driving import REFERENCE, engine_config, random_ids
 from tests.models.quantized.checkpoints import (
@@ -188,6 +189,28 @@ def test_each_shape_of_a_stacks_scales(tmp_path, name, scale, shape, is_transpos
     whole = codes.float() * scales.view(*shape, *[1] * (3 - len(shape)))
     part = Stored(checkpoint, name, 24, 32, slice(4, 20), 3, 2, is_transposed).load()
     assert part.dequantize().equal(whole[2, 4:20])
+
+
+@pytest.mark.parametrize("inputs", [96, 80])
+@pytest.mark.parametrize("is_unset", [False, True])
+def test_an_expert_that_calibration_never_reached_has_the_layout_of_the_others(tmp_path, inputs, is_unset):
+    module, in_order = "model.layers.0.mlp.experts.{}.down_proj", torch.arange(inputs).int() // 32
+    shared = {
+        "weight_packed": torch.randint(1 << 31, (8, inputs // 8)).int(),
+        "weight_scale": torch.rand(8, 3),
+    }
+    groups = in_order.flip(0), torch.full_like(in_order, -1) if is_unset else in_order
+    tensors = {
+        f"{module.format(number)}.{role}": each
+        for number in range(2)
+        for role, each in (shared | {"weight_g_idx": groups[number]}).items()
+    }
+    config_groups = {"group_0": {"weights": {"num_bits": 4, "group_size": 32, "actorder": "group"}}}
+    checkpoint = Checkpoint(changed("ct-act-order", tmp_path, lambda _: tensors, config_groups=config_groups))
+    reached, missed = (Stored(checkpoint, module.format(number), 8, inputs).load() for number in range(2))
+    assert layout(reached) == layout(missed)
+    ratios = shared["weight_scale"][:, groups[0]] / shared["weight_scale"][:, in_order]
+    torch.testing.assert_close(reached.dequantize(), missed.dequantize() * ratios)
 
 
 def test_quantize_rounds_only_what_the_checkpoint_left_plain():

@@ -28,8 +28,6 @@ def _integers(stored: Stored, code: Code, codes: Tensor) -> Quantized:
     zeros = _read_zeros(stored, code, scales) if has_zeros else None
     has_groups = "weight_g_idx" in stored or stored.scheme.has_act_order
     groups = stored.read("weight_g_idx", ("int32",), stored.inputs) if has_groups else None
-    if groups is not None and (groups == -1).all():  # never set
-        groups = None
     return scaled(stored, code, codes, scales, zeros, groups=groups)
 
 

@@ -102,10 +102,13 @@ def _is_finite(scales: Tensor) -> bool:
 
 def _in_groups(stored: Stored, weight: Quantized, groups: Tensor) -> Quantized:
     assert weight.scales is not None
+    columns = torch.arange(weight.num_columns, dtype=torch.int32, device=groups.device)
+    in_order = columns[: stored.inputs] // weight.group_size
+    if (groups == -1).all():  # compressed-tensors never set them
+        groups = in_order
     if groups.min() < 0 or groups.max() >= weight.scales.shape[1]:
         raise StartupError(f"The g_idx of {stored.name} names a group beyond its {weight.scales.shape[1]}.")
-    columns = torch.arange(weight.num_columns, dtype=torch.int32, device=groups.device)
-    if not groups.equal(columns[: stored.inputs] // weight.group_size):
+    if not groups.equal(in_order):
         return weight.regroup(weight.unpacked()[:, : stored.inputs], groups)
     # An expert that calibration never reached is in order, and must have the layout of the others.
     return (
