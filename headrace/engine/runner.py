@@ -46,6 +46,7 @@ class Runner:
         if config.kv_cache_tokens and config.kv_cache_tokens < BLOCK_SIZE:
             raise StartupError(f"--kv-cache-tokens must be at least {BLOCK_SIZE}, the size of a block.")
         config = with_rounding(folder, config)
+        self.quantize = config.quantize
         model = self.model = load_model(folder, config, ranks)
         self.draft_model = _load_draft_model(config)
         self.backend, self.device, self._ranks = model.network.backend, model.network.backend.device, ranks

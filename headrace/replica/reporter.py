@@ -86,7 +86,7 @@ class Reporter:
             pid=os.getpid(),
             backend=backend.name,
             variant=backend.variant,
-            dtype=engine.config.quantize or backend.dtype,
+            dtype=engine.runner.quantize or backend.dtype,
             threads=engine.config.threads,
             kv_cache_tokens=engine.cache.capacity,
             max_num_seqs=engine.runner.num_slots,

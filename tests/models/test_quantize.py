@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from headrace.models.formats.rounding import quantize
+from headrace.replica.reporter import Reporter
 from tests.engine.driving import make_engine
 
 METHODS = ("int8", "fp8", "int4")
@@ -12,6 +13,12 @@ METHODS = ("int8", "fp8", "int4")
 def test_quantized_weights_are_another_model(tiny_model):
     runners = [make_engine(tiny_model, quantize=method).runner for method in (None, *METHODS)]
     assert len({each.info.fingerprint for each in runners}) == 4
+
+
+@pytest.mark.parametrize("setting", ["quantize", "quantization"])
+def test_a_replica_reports_its_rounding(tiny_model, setting):
+    reporter = Reporter(make_engine(tiny_model, **{setting: "fp8"}), "replica", "node", int)
+    assert reporter.take(0).status.dtype == "fp8"
 
 
 @pytest.mark.parametrize(
