@@ -173,6 +173,14 @@ def dense(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
+def copy_row(weight: Weight, source: int, target: int) -> None:
+    """In place."""
+    tensors = [weight] if isinstance(weight, Tensor) else [getattr(weight, name) for name in _ROW_TENSORS]
+    for each in tensors:
+        if each is not None:
+            each[target] = each[source]
+
+
 def layout(weight: Weight) -> Hashable:
     """Equal for matrices that one kernel can multiply as one, whatever their rows and their `order` hold."""
     if isinstance(weight, Tensor):

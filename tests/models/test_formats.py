@@ -1,12 +1,14 @@
 """Quantized checkpoints, against their reference implementations."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headrace.engine.runner import Runner
 from headrace.models.checkpoint import Checkpoint
@@ -88,6 +90,19 @@ def test_two_ranks_give_those_logprobs_together(name):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(assert_matches, [make_rank(0), make_rank(1)], [name, name]))
+
+
+def test_gemmas_embeddings_for_each_layer(tmp_path, image_model):
+    plain, packed = (shutil.copytree(image_model("gemma4"), tmp_path / name) for name in ("plain", "packed"))
+    tensors, config = load_file(plain / "model.safetensors"), json.loads((plain / "config.json").read_text())
+    (name,) = (name for name in tensors if name.endswith("embed_tokens_per_layer.weight"))
+    scales = tensors[name].abs().amax(1, keepdim=True) / 448 + 1e-9
+    codes = (tensors[name] / scales).to(torch.float8_e4m3fn)
+    save_file(tensors | {name: codes.float() * scales}, plain / "model.safetensors")
+    save_file(tensors | {name: codes, f"{name}_scale": scales}, packed / "model.safetensors")
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    chunk = probe.Chunk([*PROMPT, config["image_token_id"]], 0, range(2), len(PROMPT) + 1)
+    torch.testing.assert_close(*(logits(make_runner(each, **REFERENCE), chunk) for each in (packed, plain)))
 
 
 def test_a_prediction_head():

@@ -7,6 +7,7 @@ from headrace.models.layers.base import Pass, Sublayer
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
 from headrace.ops.parts import Activation, Weights
+from headrace.ops.quantized import copy_row
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class AddLayerInput(Sublayer):
 def load_layer_inputs(model: Source) -> LayerInputs:
     config, size = model.config, model.config.hidden_size_per_layer_input
     width = config.num_hidden_layers * size
-    table = model.read("embed_tokens_per_layer.weight", config.vocab_size_per_layer_input, width)
+    table = model.weight("embed_tokens_per_layer", config.vocab_size_per_layer_input, width)
     image_token_id = getattr(config, "image_token_id", None)
     if image_token_id is not None and image_token_id < len(table):  # an image's positions count as padding
-        table[image_token_id] = table[config.pad_token_id or 0]
+        copy_row(table, config.pad_token_id or 0, image_token_id)
     return LayerInputs(
         size,
         model.backend.load_matrix(quantize(table, model.quantize, is_vocabulary=True)),
