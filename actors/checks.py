@@ -16,7 +16,7 @@ def check_configs(settings: Settings, folders: dict[str, Path]) -> None:
 
     torch takes seconds to import, so models that are all here are left to their loading.
     """
-    quantize = settings.quantize
+    quantize: str | None = settings.quantize
     if "model" in folders:
         quantize = choose_rounding(read_scheme(folders["model"]), settings.quantization, quantize)
     if all(map(has_weights, folders.values())) and not settings.hf_overrides:

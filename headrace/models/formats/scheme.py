@@ -139,7 +139,7 @@ def _awq(fields: Json) -> Scheme:
 
 def _gptq(fields: Json) -> Scheme:
     """`dynamic` gives some modules other settings."""
-    variants = [fields | (each or {}) for each in ({}, *(fields.get("dynamic") or {}).values())]
+    variants = [fields, *(fields | (each or {}) for each in (fields.get("dynamic") or {}).values())]
     for each in variants:
         _require(each, "bits", 4, 8)
         _require(each, "pack_dtype", "int32")

@@ -42,7 +42,7 @@ class Packed(Quantized):
     has_zeros: bool = False
 
     def unpacked(self) -> Tensor:
-        fields = Quantized.unpacked(self).unflatten(-1, (-1, LEAST_GROUP, 16 // self.code.bits))
+        fields: Tensor = Quantized.unpacked(self).unflatten(-1, (-1, LEAST_GROUP, 16 // self.code.bits))
         return fields.transpose(-1, -2).flatten(-3)
 
     def dequantize(self) -> Tensor:
