@@ -34,19 +34,19 @@ def narrow(heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def read(at: tl.tensor, is_read: tl.tensor, is_inside: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def read(at: tl.tensor, is_read: tl.tensor, is_inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Keys or values in either format. Any code widens to a finite number, so codes need no mask of rows."""
     if at.dtype.element_ty == tl.int8:
-        numbers = _widen(tl.load(at, is_inside), DTYPE)
+        numbers = _widen(tl.load(at, is_inside), dtype)
     else:
         numbers = tl.load(at, is_read & is_inside, 0.0)
     return numbers
 
 
 @triton.jit
-def _widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Under a wider sign and exponent, E4M3's bits are its number times a power of two."""
-    if DTYPE == tl.bfloat16:
+    if dtype == tl.bfloat16:
         # Two at a time: (code << 4) & 0x87f0 | 0x3800. That reads a subnormal as if it were normal, which is
         # off by at most 1/57,344 of the head's largest number.
         numbers = tl.inline_asm_elementwise(
@@ -66,5 +66,5 @@ def _widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
             pack=4,
         )
     else:
-        numbers = ((codes.to(tl.int16) << 7) & ~0x407F).to(tl.float16, bitcast=True).to(DTYPE)
+        numbers = ((codes.to(tl.int16) << 7) & ~0x407F).to(tl.float16, bitcast=True).to(dtype)
     return numbers

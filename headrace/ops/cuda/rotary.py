@@ -56,7 +56,9 @@ def _launch(
 ) -> None:
     num_heads = 0 if queries is None else queries.shape[1] // size
     num_kv_heads = 0 if cache is None else cache.keys.shape[1]
-    stores = (None,) * 4 if cache is None else (cache.keys, cache.values, cache.scales, layout.places[cache.group])
+    stores = (
+        (None,) * 4 if cache is None else (cache.keys, cache.values, cache.scales, layout.places[cache.group])
+    )
     lanes = max(_TILE_SIZE // triton.next_power_of_2(max(size, value_size)), 1)
     query_programs, key_programs = (triton.cdiv(len(x) * each, lanes) for each in (num_heads, num_kv_heads))
     _rotate_and_store[(query_programs + 2 * key_programs,)](
