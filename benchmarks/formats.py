@@ -1,6 +1,6 @@
 """Measures each format's loading and one stream's use of the memory bandwidth, on random weights.
 
-It runs on Linux, on the cpu back end, and counts all of the process's resident pages, those of mapped files too.
+It runs the cpu back end on Linux, and counts all resident pages, those of mapped files too.
 """
 
 import argparse
