@@ -21,6 +21,7 @@ from tests.tiny_models import save_tiny_model
 FIRST_RELEASE = "1385c2e"
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make check-cuda` is for GPUs
+os.environ["TRITON_INTERPRET"] = "1"  # before any module's imports bring Triton in
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
 settings.register_profile(

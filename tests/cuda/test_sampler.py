@@ -103,7 +103,7 @@ def assert_same_logprobs(actual, expected, logits, num_top):
 
 
 def test_the_kernels_read_the_fields_in_the_order_of_the_arrays():
-    assert sampler_input.State._fields == STATE.names
+    assert sampler_input.State._fields == STATE.names[: STATE.names.index("rotary_shift")]
     assert sampler_input.Row._fields == sampler_input.ROW.names
 
 

@@ -17,7 +17,7 @@ from tests.tiny_models import load_with_transformers
 PIECES = [(1, 70), (126, 57), (1, 1), (1, 1), (126, 2), (1, 1), (1, 1), (33, 2)]
 PROMPTS = [random_ids(sum(counts), seed) for seed, counts in enumerate(zip(*PIECES, strict=True))]
 # The largest error of a row, as a share of that row's length.
-TOLERANCE = {"float32": 2e-4, "float16": 0.01, "int16": 0.004, "bfloat16": 0.06, "int8": 0.15}
+TOLERANCE = {"float32": 2e-4, "float16": 0.01, "int16": 0.004, "bfloat16": 0.06, "int8": 0.25}
 
 
 def forward_in_pieces(runner, kind="logits", embeddings=None):

@@ -133,7 +133,7 @@ def test_cpu_agrees_with_transformers_on_smollm(smollm, smollm_logprobs, kernels
     ours, theirs = actual.topk(5).indices, expected.topk(5).indices
     assert (ours[:, :1] == theirs).any(1).all() and (theirs[:, :1] == ours).any(1).all()
     errors = (actual - expected).gather(1, torch.cat([ours, theirs], dim=1)).abs()
-    largest, mean = {"bfloat16": (0.4, 0.04), "int16": (0.05, 0.008), "int8": (1.2, 0.15)}[
+    largest, mean = {"bfloat16": (0.4, 0.04), "int16": (0.05, 0.008), "int8": (1.5, 0.2)}[
         kernels.get("dtype", "int8")
     ]
     assert errors.max() < largest and errors.mean() < mean

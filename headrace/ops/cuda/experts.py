@@ -150,9 +150,9 @@ def _grouped_linear(
         # Tiles with the same weights are neighbours: they run together, and share them in the L2 cache.
         row_tile, column_tile = index % tl.cdiv(count, ROWS), index // tl.cdiv(count, ROWS)
         place = row_tile * ROWS + tl.arange(0, ROWS)[None, :]
-        pair = tl.load(pairs + expert * num_rows + place, place < count, 0).to(tl.int64)
+        pair_at, is_live = pairs + expert * num_rows + place, place < count
+        row = tl.load(pair_at, is_live, 0).to(tl.int64) // PAIRS_PER_ROW
 
-        row, is_live = pair // PAIRS_PER_ROW, place < count
         own, first = list_outputs(column_tile, OUTPUTS, ACTIVATION, COLUMNS), expert.to(tl.int64) * OUTPUTS
         output = first + own
 
@@ -174,6 +174,8 @@ def _grouped_linear(
                 matrices, scales, output, x, x_scales, row, is_live, 0, span, X_STRIDE, FORMAT, STEP
             )
             total = rescale(total, row_scales, output, x_scales, row, FORMAT)
+        # Read again: held through the loop, the largest tile's pairs would spill.
+        pair = tl.load(pair_at, is_live, 0, volatile=True).to(tl.int64)
         finish(total, biases, output, out + pair * size, is_live, column_tile, OUTPUTS, ACTIVATION)
 
 

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 
 class State(NamedTuple):
-    """Mirrors `table.STATE`."""
+    """Mirrors the fields of `table.STATE` that sampling needs, which come first."""
 
     length: tl.tensor
     top_k: tl.tensor
