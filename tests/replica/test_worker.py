@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from unittest.mock import Mock
 
 import pytest
@@ -174,7 +175,14 @@ async def test_a_stop_string_ends_the_sequence_and_the_surplus_is_neither_sent_n
     stop = next(text for at in range(8, 20) if (text := bench.tokenizer.decode(ids[at : at + 1])).isalpha())
     count = next(at for at in range(21) if stop in bench.tokenizer.decode(ids[:at]))
     steps, launch = [], engine.runner.launch
-    engine.runner.launch = lambda step: (steps.append(step.batch), launch(step))
+
+    def launch_between_writes(step):
+        while worker._publisher._awaits_redis:  # the engine may run far ahead of a slow write
+            time.sleep(0.001)
+        steps.append(step.batch)
+        launch(step)
+
+    engine.runner.launch = launch_between_writes
     await run(worker, stopped := await bench.submit(max_tokens=400, stop=[stop]))
     await until(lambda: not engine.has_work)
     result = await bench.store.result(stopped)
