@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import SafetensorError, safe_open
+
 from headrace.models.digests import content_digest, named_digest
 from headrace.models.formats.scheme import SIDE_FILES, Scheme, parse_scheme
 from headrace.protocol.errors import StartupError
@@ -43,6 +45,7 @@ _VOCABULARIES = ("tokenizer.json", *_OLDER_VOCABULARIES)
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTED_MODULES = ("Dense", "LayerNorm")
+_PACKED_TYPES = ("I32", "U32", "I8", "U8", "F8", "F4")
 _PARALLEL_READS = 8
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
@@ -184,7 +187,25 @@ def _check_supported(model: str, folder: Path) -> None:
 def read_scheme(folder: Path, model: str | None = None) -> Scheme | None:
     """How its weights are quantized. Refuses a scheme that cannot be read."""
     config = read_json(folder / "config.json")
-    return parse_scheme(model or str(folder), config, lambda name: read_json(folder / name))
+
+    def read_side_file(name: str) -> dict[str, Any]:
+        """Saving plain weights over a quantized checkpoint leaves its side file behind."""
+        fields = read_json(folder / name)
+        return {} if fields and has_weights(folder) and all(map(_is_plain, weight_files(folder))) else fields
+
+    return parse_scheme(model or str(folder), config, read_side_file)
+
+
+def _is_plain(file: Path) -> bool:
+    """Whether no matrix, or stack of them, has a type that codes are packed in."""
+    try:
+        with safe_open(file, "numpy") as tensors:
+            return not any(
+                each.get_dtype().startswith(_PACKED_TYPES) and len(each.get_shape()) in (2, 3)
+                for each in map(tensors.get_slice, tensors.keys())
+            )
+    except (OSError, SafetensorError):  # loading it names the damage
+        return False
 
 
 def is_encoder_half(config: dict[str, Any]) -> bool:

@@ -245,6 +245,21 @@ def test_the_fingerprint_covers_a_side_file(tmp_path):
     assert make_runner(folder, **REFERENCE).info.fingerprint != before
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}),
+        ("quant_config.json", {"w_bit": 3}),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+    ],
+)
+def test_a_side_file_left_beside_plain_weights_changes_nothing(tiny_model, tmp_path, name, fields):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / name).write_text(json.dumps(fields))
+    left, clean = (make_runner(each, **REFERENCE).info.fingerprint for each in (folder, tiny_model))
+    assert left == clean
+
+
 def test_vllms_flag_for_fp8(tiny_model):
     def fingerprint(folder, **settings):
         return make_runner(folder, **REFERENCE, **settings).info.fingerprint
