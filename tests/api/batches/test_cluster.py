@@ -47,8 +47,9 @@ def test_each_endpoint_answers_a_line_as_it_does_a_caller(client, http):
 @pytest.mark.timeout(900)
 def test_a_batch_outlives_its_gateway_and_then_its_cluster(redis_url, tmp_path):
     flags = ["--model", save_byte_model(tmp_path / "model"), "--redis-url", redis_url, "--max-num-seqs", 4]
-    paced = {"max_tokens": 4, "ignore_eos": True, "min_token_interval_ms": 100}
-    bodies = {f"row {i}": paced | {"prompt": f"Row {i}", "seed": i} for i in range(200)}
+    short = {"max_tokens": 4, "ignore_eos": True}
+    # Many times what is answered before each of the two ends.
+    bodies = {f"row {i}": short | {"prompt": f"Row {i}", "seed": i} for i in range(4000)}
 
     def connect(output):
         return openai.OpenAI(base_url=f"{url_in(output)}/v1", api_key="none", max_retries=30)
@@ -61,7 +62,7 @@ def test_a_batch_outlives_its_gateway_and_then_its_cluster(redis_url, tmp_path):
         before = eventually(num_answered)
         os.kill(native.cluster()["gateway"]["pid"], signal.SIGKILL)
         eventually(lambda: num_answered() > before + 20, timeout=240)
-        assert num_answered() < 150
+        assert num_answered() < 3000
         server.terminate()
         assert server.wait(120) == 0
 
@@ -69,7 +70,8 @@ def test_a_batch_outlives_its_gateway_and_then_its_cluster(redis_url, tmp_path):
         eventually(lambda: client.batches.retrieve(batch.id).completed_at, timeout=240)
         batch = client.batches.retrieve(batch.id)
         answers = responses(client, batch.output_file_id)
-        assert (answers.keys(), batch.error_file_id, batch.usage.output_tokens) == (bodies.keys(), None, 800)
-        for id in list(bodies)[::40]:
+        assert (answers.keys(), batch.error_file_id) == (bodies.keys(), None)
+        assert batch.usage.output_tokens == 4 * len(bodies)
+        for id in list(bodies)[::800]:
             expected = client.post("/completions", body=bodies[id], cast_to=object)
             assert answers[id]["body"]["choices"] == expected["choices"]
