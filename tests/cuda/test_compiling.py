@@ -36,7 +36,7 @@ def test_every_kernel_compiles_for_a_hybrid_with_experts_and_a_prediction_head()
     ("architecture", "model"),
     [("90", model) for model in (*MODELS, "deepseek-v3/8")]
     + [("80", "qwen3-0.6b"), ("80", "gemma-4-26b-a4b")]
-    + [("90", f"{model}+kv-fp8") for model in ("llama-3.1-8b", "gemma-2-9b", "deepseek-v3/8")]
+    + [("90", f"{model}+kv-fp8") for model in (*MODELS, "deepseek-v3/8")]
     + [("80", "qwen3-0.6b+kv-fp8")],
 )
 def test_the_kernels_of_a_published_model_fit_the_gpu(architecture, model):

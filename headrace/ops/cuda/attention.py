@@ -73,8 +73,8 @@ class Attention:
         _, num_kv_heads, value_size = cache.values.shape
         key_size = query_size - value_size if is_latent else query_size
         group, width = num_heads // num_kv_heads, _widen(max(key_size, value_size))
-        gpu = hardware.describe(queries.device)
-        tilings = choose_tilings(group, width, queries.itemsize, is_latent, gpu, self._repeatable)
+        gpu, is_fp8 = hardware.describe(queries.device), cache.scales is not None
+        tilings = choose_tilings(group, width, queries.itemsize, is_latent, is_fp8, gpu, self._repeatable)
         work = self._list_work(num_rows, window, *(max(tiling.lanes // group, 1) for tiling in tilings))
 
         sums = stats = None

@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tilings(
-    group: int, width: int, itemsize: int, is_latent: bool, gpu: Gpu, repeatable: bool
+    group: int, width: int, itemsize: int, is_latent: bool, is_fp8: bool, gpu: Gpu, repeatable: bool
 ) -> tuple[Tiling, Tiling]:
     """For short runs, and for long runs. `group` query heads share a KV head of at most `width` numbers."""
     head_bytes, has_wgmma = width * itemsize, gpu.has_wgmma and itemsize == 2
@@ -27,7 +27,7 @@ def choose_tilings(
         long = Tiling(128, 32, 8, 3) if has_wgmma else Tiling(32, 32, 8, 3)
     elif head_bytes == 1024 and has_wgmma:
         short, both = Tiling(16, 64 if is_latent else 32, 8, 5), Tiling(16, 32, 8, 5)
-        long = Tiling(128, 32, 8, 3, halves_values=True)
+        long = Tiling(128, 16 if is_fp8 else 32, 8, 3, halves_values=True)
     else:
         short = long = both = Tiling(16, 16, 8, 5)
     if repeatable:
