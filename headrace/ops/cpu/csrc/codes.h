@@ -107,13 +107,12 @@ struct Fp8Code {
   static constexpr float kOffset = 0, kFactor = 1.0f / 32;
   static constexpr int kLargest = 240 * 64, kMostDoublings = 4;  // after which no weight is rounded
   static constexpr uint8_t kSizes[] = {1, 3, 5, 7, 9, 11, 13, 15, 128, 144, 160, 176, 192, 208, 224, 240};
-  static constexpr int8_t kPowers[] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
   using Recoding = std::array<uint8_t, 256>;
 
   static Words read(const char* unit, int step) {
     const Words codes = load<Words>(unit), sizes = look_up_bytes(kSizes, codes & 0x0f0f0f0fu);
-    return dot_bytes(sizes & (step ? 0xff00ff00u : 0x00ff00ffu), look_up_bytes(kPowers, (codes >> 4) & 0x0f0f0f0fu));
+    return dot_bytes(sizes & (step ? 0xff00ff00u : 0x00ff00ffu), signed_powers((codes >> 4) & 0x0f0f0f0fu));
   }
 
   // A lane's even bytes are its first step.
@@ -141,7 +140,7 @@ struct Fp8Code {
         const float value = bits < 8 ? std::ldexp(bits, -9) : std::ldexp(8 + bits % 8, bits / 8 - 10);
         const float wanted = std::nearbyint(std::ldexp(value / kFactor, doublings));
         int code = 0;
-        while (code < kZero && kSizes[code % 16] * kPowers[code / 16] != wanted) code++;
+        while (code < kZero && kSizes[code % 16] * kSignedPowers[code / 16] != wanted) code++;
         recodings[doublings][bits] = code, recodings[doublings][bits + 128] = code + 128;
       }
     }

@@ -74,9 +74,8 @@ struct Fp8<Int16> {
 
   static Widened widen(Words codes) {
     static constexpr uint8_t kSignificands[] = {8, 9, 10, 11, 12, 13, 14, 15, 128, 144, 160, 176, 192, 208, 224, 240};
-    static constexpr int8_t kPowers[] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
     const Words significands = look_up_bytes(kSignificands, codes & 0x0f0f0f0fu);
-    const Words powers = look_up_bytes(kPowers, codes >> 4 & 0x0f0f0f0fu);
+    const Words powers = signed_powers(codes >> 4 & 0x0f0f0f0fu);
     return {dot_bytes(significands & 0x00ff00ffu, powers), dot_bytes(significands & 0xff00ff00u, powers)};
   }
 };

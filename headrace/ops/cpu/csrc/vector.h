@@ -84,15 +84,10 @@ inline Floats high_bfloat16(Words pairs) { return (Floats)(pairs & 0xffff0000u);
 // multiply_add:   a * b + c
 // dot_int16:      adds the products of each lane's two int16 pairs to that lane of `sum`
 // widen_int8:     reads 2 * kLanes int8 values as int16
-// signed_powers:  turns each byte 8 * s + e into the int8 (-1)^s * 2^e
 // dot_bytes:      for each int16, the sum of the products of its two uint8 in `a` and its two int8 in `b`
 // half_of:        the first or the last kLanes of a vector's 16-bit numbers
 // widen_halves, from_float16, from_int8, store_low_bytes:  convert kLanes numbers
 // any:            whether a comparison held in some lane
-#if defined(__AVX2__)
-inline __m128i powers_table() { return _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0); }
-#endif
-
 #if defined(__AVX512BW__)
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -106,9 +101,6 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
 #endif
 }
 inline Words widen_int8(const void* from) { return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
-inline Words signed_powers(Words codes) {
-  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, powers_table()), (__m512i)codes);
-}
 inline Words dot_bytes(Words a, Words b) { return (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 inline Halves half_of(Words x, int half) {
   return (Halves)(half ? _mm512_extracti32x8_epi32((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x));
@@ -128,9 +120,6 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
   return sum;
 }
 inline Words widen_int8(const void* from) { return (Words)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
-inline Words signed_powers(Words codes) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(powers_table()), (__m256i)codes);
-}
 inline Words dot_bytes(Words a, Words b) { return (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 inline Halves half_of(Words x, int half) {
   return (Halves)(half ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
@@ -156,13 +145,6 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
   return (Ints)vmlal_high_s16(vmlal_s16((int32x4_t)sum, vget_low_s16(x), vget_low_s16(y)), x, y);
 }
 inline Words widen_int8(const void* from) { return (Words)vmovl_s8(load<int8x8_t>(from)); }
-inline Words signed_powers(Words codes) {
-  return (Words)vqtbl1q_s8(int8x16_t{1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0}, (uint8x16_t)codes);
-}
-inline Words dot_bytes(Words a, Words b) {
-  const Shorts x = (Shorts)a, y = (Shorts)b;
-  return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
-}
 inline Halves half_of(Words x, int half) { return (Halves)(half ? vget_high_u16((uint16x8_t)x) : vget_low_u16((uint16x8_t)x)); }
 inline Words widen_halves(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
 inline Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
@@ -181,18 +163,6 @@ inline Ints dot_int16(Ints sum, Words a, Words b) {
 inline Words widen_int8(const void* from) {
   using Narrow = int8_t __attribute__((vector_size(2 * kLanes)));
   return (Words) __builtin_convertvector(load<Narrow>(from), Shorts);
-}
-inline Words signed_powers(Words codes) {
-  using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
-  const Bytes code = (Bytes)codes;
-  Bytes power = (code & 1) + 1;
-  power = (code & 2) != 0 ? power << 2 : power;
-  power = (code & 4) != 0 ? power << 4 : power;
-  return (Words)(code > 7 ? -power : power);
-}
-inline Words dot_bytes(Words a, Words b) {
-  const Shorts x = (Shorts)a, y = (Shorts)b;
-  return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
 }
 inline Halves half_of(Words x, int half) { return (Halves)((Longs)x)[half]; }
 inline Words widen_halves(Halves x) { return __builtin_convertvector(x, Words); }
@@ -217,6 +187,13 @@ inline bool any(Ints mask) {
 
 #endif
 
+#if !defined(__AVX2__)
+inline Words dot_bytes(Words a, Words b) {
+  const Shorts x = (Shorts)a, y = (Shorts)b;
+  return (Words)((x & 255) * ((y << 8) >> 8) + ((x >> 8) & 255) * (y >> 8));
+}
+#endif
+
 // Replaces each byte, from 0 to 15, with that byte of `table`.
 inline Words look_up_bytes(const void* table, Words indices) {
 #if defined(__AVX512BW__)
@@ -232,6 +209,10 @@ inline Words look_up_bytes(const void* table, Words indices) {
   return load<Words>(bytes);
 #endif
 }
+
+// Turns each byte 8 * s + e into the int8 (-1)^s * 2^e, or into zero where e is 7.
+constexpr int8_t kSignedPowers[] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
+inline Words signed_powers(Words codes) { return look_up_bytes(kSignedPowers, codes); }
 
 // dot_quads:        adds the products of each lane's four QuadByte in `a` and four int8 in `b` to that lane of `sum`
 // dot_small_quads:  the same, where the sums of either pair fit int16; small_total() then gives the lane's sum
