@@ -15,6 +15,7 @@ from tests.isa.guest import GuestLibrary
 
 TESTS = ["tests/isa", "tests/ops", "tests/engine/test_repeatability.py"]
 ARM_CPUS = {"portable": "cortex-a53", "arm_dotprod": "neoverse-n1"}  # the first has no dot product
+TOO_SLOW_FOR_QEMU = "tests/engine/test_repeatability.py::test_on_smollm"  # a real model
 
 
 def emulate_x86() -> None:
@@ -35,4 +36,6 @@ def emulate_arm() -> None:
 if __name__ == "__main__":
     machine, *arguments = sys.argv[1:]
     {"x86": emulate_x86, "arm": emulate_arm}[machine]()
+    if machine == "arm":
+        arguments += ["--deselect", TOO_SLOW_FOR_QEMU]
     sys.exit(pytest.main(["--override-ini", f"testpaths={' '.join(TESTS)}", *arguments]))
