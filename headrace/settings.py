@@ -134,7 +134,7 @@ class Settings(BaseSettings):
     """How long a stored response of /v1/responses can be read and continued, from its end."""
 
     backend: Literal["auto", "cpu", "cuda", "reference", "transformers"] = "auto"
-    """cpu is the C++ kernels, cuda the Triton ones, reference plain torch, transformers the adapter."""
+    """cpu is the C++ kernels, cuda the Triton ones, reference plain torch, transformers the fallback."""
     dtype: Dtype = "auto"
     """The number format. The cpu back end runs bfloat16 and int16; auto takes int16 where it is fast."""
     quantize: Literal["int8", "fp8", "int4"] | None = None

@@ -34,14 +34,14 @@ from headrace.protocol.errors import StartupError
 if TYPE_CHECKING:
     from headrace.engine.config import EngineConfig
     from headrace.engine.ranks import Ranks
-    from headrace.models.adapter import Adapter
+    from headrace.models.fallback import Fallback
 
 _HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")  # DeepSeek's name, and Qwen's
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    network: "Decoder | Adapter"
+    network: "Decoder | Fallback"
     vocab_size: int
     max_model_len: int
     even_position: float
@@ -69,7 +69,7 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
     network = (
         _load_fused(folder, description, config, max_model_len, ranks)
         if ranks or _runs_fused(description, config)
-        else _load_adapted(folder, config, max_model_len)
+        else _load_fallback(folder, config, max_model_len)
     )
     return Model(
         network=network,
@@ -94,9 +94,9 @@ def check_model(folder: Path, config: "EngineConfig", num_ranks: int = 1) -> Non
             if getattr(description, field, None) == 0:
                 raise StartupError(f"--mtp needs a prediction head, and the config's {field} is 0.")
     else:
-        from headrace.models.adapter import check_adaptable
+        from headrace.models.fallback import check_fallback
 
-        check_adaptable(_config_for_adapter(folder, config), max_model_len)
+        check_fallback(_config_for_fallback(folder, config), max_model_len)
 
 
 def check_draft_model(folder: Path, config: "EngineConfig") -> None:
@@ -163,7 +163,7 @@ def _load_fused(
     return decoder
 
 
-def _config_for_adapter(folder: Path, config: "EngineConfig") -> Config:
+def _config_for_fallback(folder: Path, config: "EngineConfig") -> Config:
     model = read_whole_config(folder, config.trust_remote_code)
     if scheme := read_scheme(folder):
         raise StartupError(
@@ -183,12 +183,12 @@ def _config_for_adapter(folder: Path, config: "EngineConfig") -> Config:
     return model
 
 
-def _load_adapted(folder: Path, config: "EngineConfig", max_model_len: int) -> "Adapter":
-    from headrace.models.adapter import Adapter  # transformers' modeling code takes seconds to import
+def _load_fallback(folder: Path, config: "EngineConfig", max_model_len: int) -> "Fallback":
+    from headrace.models.fallback import Fallback  # transformers' modeling code takes seconds to import
 
-    model = _config_for_adapter(folder, config)
+    model = _config_for_fallback(folder, config)
     if triton := config.backend == "cuda" or config.device == "cuda":
         require_triton(config.device)
     torch.set_num_threads(config.threads)
     dtype = torch_dtype("transformers", config.device, config.dtype)
-    return Adapter(folder, model, config.device, dtype, max_model_len, triton)
+    return Fallback(folder, model, config.device, dtype, max_model_len, triton)

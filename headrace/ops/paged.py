@@ -1,4 +1,4 @@
-"""Paged attention in plain torch, for the reference back end and the transformers adapter."""
+"""Paged attention in plain torch, for the reference back end and the transformers fallback."""
 
 from typing import NamedTuple
 

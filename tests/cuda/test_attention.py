@@ -135,7 +135,7 @@ def test_more_short_runs_than_partial_sums_and_more_tiles_than_programs(noise, t
     assert_close(attend(table, runs, queries, heads, cache), reference(table, runs, queries, heads, cache))
 
 
-def test_the_adapters_attention_takes_sinks_and_values_of_another_size(noise, table):
+def test_the_fallbacks_attention_takes_sinks_and_values_of_another_size(noise, table):
     batch, results = load(table, [(0, 19, 0), (0, 2, 5)]), []
     queries, keys, values, sinks = noise(21, 4, 24), noise(2, 21, 24), noise(21, 2, 16), noise(4)
     for kind in (TritonAttention, PagedAttention):

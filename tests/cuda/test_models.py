@@ -16,7 +16,7 @@ from headrace.ops.cuda.ties import Ties
 from tests.engine.driving import REFERENCE, engine_config
 from tests.models.parity import TOLERANCE, assert_close, forward_in_pieces, random_embeddings
 from tests.models.prediction_heads import save_with_head
-from tests.models.shapes import ADAPTED, FAMILIES, SHAPES, VARIANTS
+from tests.models.shapes import FAMILIES, ON_THE_FALLBACK, SHAPES, VARIANTS
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -48,7 +48,7 @@ def test_a_family_passes_a_stricter_check_at_start(tmp_path, cuda, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_parity_with_the_reference(tmp_path, cuda, name, dtype):
-    folder = save_tiny_model(tmp_path, **(SHAPES | ADAPTED)[name])
+    folder = save_tiny_model(tmp_path, **(SHAPES | ON_THE_FALLBACK)[name])
     runner = Runner(folder, engine_config(**cuda | {"dtype": dtype}, max_num_seqs=2))
     assert runner.backend.is_triton
     reference = Runner(folder, engine_config(**REFERENCE if name in SHAPES else {}))
@@ -73,21 +73,24 @@ def test_a_prediction_head_drafts_from_what_the_model_saved(tmp_path, cuda, monk
     assert_close(*results, TOLERANCE["float32"])
 
 
-def test_the_adapter_runs_on_the_kernels(tmp_path, cuda):
-    folder, chunk = save_tiny_model(tmp_path, **ADAPTED["gpt2"]), probe.Chunk(range(20), 0, [2, 1], 20)
+def test_the_fallback_runs_on_the_kernels(tmp_path, cuda):
+    folder, chunk = (
+        save_tiny_model(tmp_path, **ON_THE_FALLBACK["gpt2"]),
+        probe.Chunk(range(20), 0, [2, 1], 20),
+    )
     runners = [Runner(folder, engine_config(**settings, max_model_len=24)) for settings in (cuda, {})]
     assert [runner.backend.is_triton for runner in runners] == [True, False]
     actual, expected = ({"": probe.run(each.logits, each.table, [chunk]).cpu()} for each in runners)
     assert_close(actual, expected, TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises", "adapter"])
+@pytest.mark.parametrize("fault", ["wrong", "raises", "fallback"])
 def test_kernels_that_fail_their_check_are_not_used(tmp_path, cuda, monkeypatch, caplog, fault):
     def attend(self, queries, *rest):
         return queries.clone() if fault != "raises" else 1 / 0
 
     monkeypatch.setattr(Attention, "attend", attend)
-    folder = save_tiny_model(tmp_path, **ADAPTED["gpt2"] if fault == "adapter" else {})
+    folder = save_tiny_model(tmp_path, **ON_THE_FALLBACK["gpt2"] if fault == "fallback" else {})
     runner = Runner(folder, engine_config(**cuda))
     assert not runner.backend.is_triton and "IS WRONG" in caplog.text.replace("ARE", "IS")
     expected = forward_in_pieces(Runner(folder, engine_config(dtype="float32")))

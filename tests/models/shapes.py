@@ -253,7 +253,7 @@ VARIANTS = {
     },
 }
 SHAPES = DENSE | FAMILIES | VARIANTS
-ADAPTED = {
+ON_THE_FALLBACK = {
     "gpt2": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "phi2": {"kind": "phi"},
     "phimoe": {"kind": "phimoe", "num_local_experts": 4, "sliding_window": 37},

@@ -29,7 +29,7 @@ from tests.models.parity import (
     runner_results,
     transformers_results,
 )
-from tests.models.shapes import ADAPTED, SHAPES
+from tests.models.shapes import ON_THE_FALLBACK, SHAPES
 from tests.tiny_models import save_tiny_model
 
 CHAT = [
@@ -58,9 +58,9 @@ def test_cpu_matches_reference(shaped_model, kernels):
     assert_close(actual, expected, TOLERANCE[kernels.get("dtype", "int8")])
 
 
-@pytest.mark.parametrize("name", ADAPTED)
-def test_the_adapter_matches_transformers(tmp_path, name):
-    runner = Runner(save_tiny_model(tmp_path, **ADAPTED[name]), engine_config())
+@pytest.mark.parametrize("name", ON_THE_FALLBACK)
+def test_the_fallback_matches_transformers(tmp_path, name):
+    runner = Runner(save_tiny_model(tmp_path, **ON_THE_FALLBACK[name]), engine_config())
     actual = {
         "logits": forward_in_pieces(runner),
         "hidden states": forward_in_pieces(runner, "hidden_states"),
@@ -70,8 +70,8 @@ def test_the_adapter_matches_transformers(tmp_path, name):
     assert_close(actual, {name: expected[name] for name in actual}, TOLERANCE["float32"])
 
 
-def test_the_adapter_batches_and_uses_the_prefix_cache(tmp_path):
-    engine = make_engine(save_tiny_model(tmp_path, **ADAPTED["phimoe"]), max_num_batched_tokens=50)
+def test_the_fallback_batches_and_uses_the_prefix_cache(tmp_path):
+    engine = make_engine(save_tiny_model(tmp_path, **ON_THE_FALLBACK["phimoe"]), max_num_batched_tokens=50)
     sequences = [make_sequence(str(i), random_ids(70) + random_ids(5, i), 6, temperature=0) for i in range(3)]
     assert run(engine, *sequences).widest_step == 3
     assert [each.num_cached_tokens for each in sequences] == [0, 64, 64]

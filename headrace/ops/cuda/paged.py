@@ -1,4 +1,4 @@
-"""The Triton attention, in the shape in which the transformers adapter uses `PagedAttention`."""
+"""The Triton attention, in the shape in which the transformers fallback uses `PagedAttention`."""
 
 from torch import Tensor
 

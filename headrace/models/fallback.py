@@ -40,7 +40,7 @@ def _attention(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: A
 AttentionInterface.register("headrace", _attention)
 
 
-class Adapter:
+class Fallback:
     """A model and its back end in one."""
 
     name = "transformers"
@@ -51,7 +51,7 @@ class Adapter:
     ) -> None:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self.device = config.get_text_config(), TorchDevice(device)
-        check_adaptable(config, max_model_len)
+        check_fallback(config, max_model_len)
         self._model = load_pretrained(
             _auto_class(config),
             folder,
@@ -165,7 +165,7 @@ def _cache_like(keys: Tensor, values: Tensor, num_blocks: int, group: int = 0) -
     return Cache(keys, values, group)
 
 
-def check_adaptable(config: Config, max_model_len: int) -> None:
+def check_fallback(config: Config, max_model_len: int) -> None:
     """All that can be told without weights. `config` is the whole model's."""
     text = config.get_text_config()
     if odd := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

@@ -1,4 +1,4 @@
-"""distilgpt2, which has no chat template and runs on the adapter, beside an embedder and a reranker."""
+"""distilgpt2, which has no chat template and runs on the fallback, beside an embedder and a reranker."""
 
 import math
 
