@@ -137,6 +137,15 @@ class CacheManager:
         self.num_published[slot] = 0
         del self._occupants[slot]
 
+    def clear(self) -> None:
+        """Forgets every block. No sequence may hold any."""
+        assert self.is_idle
+        for context in self.contexts.keys():  # noqa: SIM118
+            self.contexts.release(context)
+        for pool in (group.pool for group in self.groups):
+            for block_hash in pool.hashes():
+                pool.discard(block_hash)
+
     def take_new_blocks(self, table_width: int) -> tuple[list[int], list[int]]:
         """Indices into the device's block tables, and the blocks that belong there."""
         indices: list[int] = []

@@ -29,6 +29,12 @@ class EngineConfig:
     gpu_memory_utilization: float = 1.0
     repeatable: bool = False
     trust_remote_code: bool = False
+    enable_lora: bool = False
+    max_loras: int | None = None
+    max_lora_rank: int = 64
+    # These two are no settings. They are for a replica that starts after the weights were updated.
+    weights_key: str = ""
+    fingerprint: str = ""
 
     @property
     def rounding(self) -> str | None:

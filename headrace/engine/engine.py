@@ -22,6 +22,7 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.slots import Slots
 from headrace.engine.speculation import Speculator
 from headrace.engine.step import Step
+from headrace.engine.turns import Turns
 from headrace.protocol.errors import InvalidRequestError, StreamError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Engine:
             config.target_step_ms / 1000, runner.model.even_position, config.max_num_batched_tokens
         )
         self.speculator = Speculator(self.scheduler, runner, config)
+        self._turns = Turns(self.slots, runner.weights)
         self.sequences: dict[str, Sequence] = {}
         self._in_flight: Step | None = None
         self._last_read, self._has_ranks = 0.0, ranks is not None
@@ -51,7 +53,8 @@ class Engine:
         return bool(self.sequences or self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
-        assert sequence.id not in self.sequences
+        assert sequence.id not in self.sequences and sequence.weights in self.runner.weights
+        assert 0 <= sequence.adapter <= (self.runner.adapters.capacity if self.runner.adapters else 0)
         # The kernels index memory by these numbers, so they are checked here whoever checked before.
         info, ids = self.runner.info, [*sequence.token_ids, *sequence.sampling.logit_bias]
         if not sequence.token_ids or min(ids) < 0 or max(ids) >= info.vocab_size:
@@ -72,6 +75,13 @@ class Engine:
                 self.cache.keep(sequence.slot, sequence.context)
             self.scheduler.remove(sequence)
             self.speculator.forget(sequence_id)
+
+    def sleep(self) -> None:
+        """Frees the device, once every sequence has left. `runner.weights.wake` takes it back."""
+        assert not self.sequences
+        self._update(StepOutput())
+        self.cache.clear()
+        self.runner.weights.sleep()
 
     def step(self) -> StepOutput:
         """Starts a step, and returns what the one before it gave."""
@@ -107,7 +117,7 @@ class Engine:
         return joined
 
     def _schedule(self) -> Step:
-        counts = self.scheduler.spend(self.pacer.budget(self.slots))
+        counts = self.scheduler.spend(self.pacer.budget(self.slots), self._turns.choose())
         drafts = self.speculator.propose(counts, self.pacer.row_limit)
         return Step(self.slots, self.scheduler.advance(counts, drafts.counts), drafts)
 

@@ -5,20 +5,26 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
+from headrace.engine.adapters import Adapters, table_shape
 from headrace.engine.config import EngineConfig
 from headrace.engine.drafter import DRAFT_ROWS
+from headrace.engine.residence import InPlace, Residence, SideBySide
 from headrace.engine.sampler import SlotContent
 from headrace.engine.sizing import CacheShape
+from headrace.engine.weights import Weights
+from headrace.models.decoder import Decoder
 from headrace.models.files import fetch_model, fetch_tokenizer, fingerprint, fingerprint_aliases
 from headrace.models.loading import Model, check_draft_model, load_model, with_rounding
 from headrace.ops.batch import Batch, Masks
 from headrace.ops.cuda import sizing
+from headrace.ops.interface import Forward, Passes
 from headrace.ops.table import RECURRENT, Retention, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import ModelInfo
@@ -42,6 +48,11 @@ class StepInput(NamedTuple):
 
 
 class Runner:
+    # The active version's passes, while it is awake.
+    logits: Forward
+    hidden_states: Forward
+    drafts: Forward | None
+
     def __init__(self, folder: Path, config: EngineConfig, ranks: "Ranks | None" = None) -> None:
         if config.kv_cache_tokens and config.kv_cache_tokens < BLOCK_SIZE:
             raise StartupError(f"--kv-cache-tokens must be at least {BLOCK_SIZE}, the size of a block.")
@@ -59,8 +70,7 @@ class Runner:
                 logger.warning(
                     "Memory holds the recurrent states of only %d streams at once.", self.num_slots
                 )
-        groups = list(shape.block_bytes)
-        self.table = SlotTable(self.device, self.num_slots, model.max_model_len, model.vocab_size, groups)
+        self._make_table(config)
         room = shape.given_bytes if config.kv_cache_tokens else self._room_for_attention(config)
         for group, count in shape.count_blocks(room, self.num_slots).items():
             self.num_blocks[group] = self._agree(count)
@@ -69,19 +79,16 @@ class Runner:
                 "The weights leave no memory for the KV cache. "
                 "Lower --max-num-batched-tokens or raise --tensor-parallel."
             )
-        self.logits, self.hidden_states, self.drafts = model.network.compile(self.num_blocks, self.table)
-        if self.draft_model:  # it has a cache of its own, under the same block numbers
-            self._draft_logits = self.draft_model.network.compile(self.num_blocks, self.table).logits
-            self.drafts = self._run_draft_model
+        self.weights = Weights(config.weights_key, self._settle(), self._use, self._agree, self._tell_ranks)
         if config.device == "cuda":
             for forward in filter(None, (self.logits, self.drafts)):
                 sizing.warm_up(forward, self.table)
         tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
         self.info = ModelInfo(
-            fingerprint=fingerprint(folder, config.rounding, tokenizer),
+            fingerprint=config.fingerprint or fingerprint(folder, config.rounding, tokenizer),
             vocab_size=model.vocab_size,
             max_model_len=max_model_len,
-            aliases=fingerprint_aliases(folder, config.rounding, tokenizer),
+            aliases=() if config.fingerprint else fingerprint_aliases(folder, config.rounding, tokenizer),
             short_context=model.short_context,
         )
 
@@ -116,11 +123,52 @@ class Runner:
         assert self._ranks
         while True:
             method, arguments = self._ranks.broadcast()
-            getattr(self, method)(*arguments)
+            attrgetter(method)(self)(*arguments)
 
     def _tell_ranks(self, method: str, *arguments: object) -> None:
         if self._ranks and self._ranks.rank == 0:
             self._ranks.broadcast((method, arguments))
+
+    def _make_table(self, config: EngineConfig) -> None:
+        model, groups = self.model, list(self.cache_shape.block_bytes)
+        sizes = self.num_slots, model.max_model_len, model.vocab_size
+        self.adapters: Adapters | None = None
+        if not (isinstance(model.network, Decoder) and model.network.sites):
+            self.table = SlotTable(self.device, *sizes, groups)
+            return
+        count, words = table_shape(model.network, config)
+        try:
+            self.table = SlotTable(self.device, *sizes, groups, (self._agree(count), words))
+        except (torch.OutOfMemoryError, OSError):
+            raise StartupError("The adapters do not fit. Lower --max-loras or --max-lora-rank.") from None
+        self.adapters = Adapters(model.network, self.table, self._agree, self._tell_ranks)
+
+    def _settle(self) -> Residence:
+        """Makes the cache and the passes."""
+        network = self.model.network
+        if not (isinstance(network, Decoder) and self.backend.name == "cpu"):
+            self._use(self._compile())
+            return InPlace(self.model, self.draft_model, self.table, self._compile)
+        caches = network.allocate_caches(self.num_blocks, self.table)
+        self._compile_draft_model()
+        self._use(passes := network.compile_over(caches, self.table))
+        return SideBySide(self.model, self.draft_model, caches, self.table, passes)
+
+    def _compile(self) -> Passes:
+        self._compile_draft_model()
+        return self.model.network.compile(self.num_blocks, self.table)
+
+    def _compile_draft_model(self) -> None:
+        """It has a cache of its own, under the same block numbers."""
+        if self.draft_model:
+            self._draft_logits = self.draft_model.network.compile(self.num_blocks, self.table).logits
+
+    def _use(self, passes: Passes | None) -> None:
+        """With None it lets go of them, and so of their caches."""
+        self.logits, self.hidden_states, drafts = passes or Passes(_asleep, _asleep)
+        self.drafts = self._run_draft_model if self.draft_model else drafts
+        if not passes and self.backend.name != "cpu":
+            self._draft_logits, self._hidden = _asleep, []
 
     def _run_draft_model(self, batch: Batch) -> torch.Tensor:
         assert self.draft_model
@@ -156,6 +204,10 @@ class Runner:
         return room - shape.bytes_of(self.num_blocks)
 
 
+def _asleep(batch: Batch) -> NoReturn:
+    raise RuntimeError("The runner is asleep.")
+
+
 def _memory_share(config: EngineConfig) -> float:
     return min(config.num_gpus, config.gpu_memory_utilization) if config.device == "cuda" else 1
 
@@ -172,4 +224,5 @@ def _load_draft_model(config: EngineConfig) -> Model | None:
         return None
     folder = fetch_model(config.draft_model, code=config.trust_remote_code)
     check_draft_model(folder, config)
-    return load_model(folder, replace(config, max_model_len=None, max_num_batched_tokens=DRAFT_ROWS))
+    own = replace(config, max_model_len=None, max_num_batched_tokens=DRAFT_ROWS, enable_lora=False)
+    return load_model(folder, own)

@@ -20,7 +20,7 @@ def describe(sequence: Sequence, tokens: Ints, vocab_size: int) -> SlotContent:
     params, states = sequence.sampling, np.zeros(1, STATE)
     state, content = states[0], {"states": states.view(np.int32), "tokens": tokens}
     state["length"], state["seed"] = len(tokens), sampling.mix(params.seed)
-    state["rotary_shift"] = sequence.rotary_shift
+    state["rotary_shift"], state["adapter"] = sequence.rotary_shift, sequence.adapter
     if params.temperature >= _GREEDY_BELOW:
         state["temperature"] = min(params.temperature, _LARGEST_FACTOR)
     state["top_k"] = params.top_k if 0 < params.top_k < vocab_size else 0

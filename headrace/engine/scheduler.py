@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.engine.cache import CacheManager
 from headrace.engine.sequence import Sequence
@@ -73,9 +74,9 @@ class Scheduler:
             self.preempt()
         return self._admit() if self.waiting and slots.next_free is not None else []
 
-    def spend(self, budget: int) -> Counts:
+    def spend(self, budget: int, may_run: NDArray[np.bool_] | None = None) -> Counts:
         """Each slot's tokens. A chunk is cut short where a window cannot lend the blocks for it."""
-        counts = self._divide(budget)
+        counts = self._divide(budget, may_run)
         for group in self.cache.windows:
             starts = self.slots.starts
             for slot in (starts + counts > group.num_entries * BLOCK_SIZE).nonzero()[0].tolist():
@@ -100,10 +101,12 @@ class Scheduler:
                 self.slots.sync(slot).block_hashes()  # extends the list that the cache has
             self.cache.publish(filled, num_full[filled].tolist())
 
-    def _divide(self, budget: int) -> Counts:
+    def _divide(self, budget: int, may_run: NDArray[np.bool_] | None) -> Counts:
         """Decoding first, then by priority and small gaps. The oldest cannot starve."""
         slots = self.slots
         gaps: Counts = np.minimum(slots.gap, slots.num_to_compute - slots.starts)
+        if may_run is not None:
+            gaps *= may_run
         if gaps.sum() <= budget:
             return gaps
         counts, prompts = np.zeros_like(gaps), np.flatnonzero(gaps > 1)

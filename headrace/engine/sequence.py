@@ -40,6 +40,8 @@ class Sequence:
     rotary_shift: int = 0  # added to any other position, it gives that row
     short_context: int = 0  # while it has LongRoPE's short factors, which reach no further
     speculative: bool = False
+    weights: str = ""  # the key of the version that it runs on
+    adapter: int = 0  # its number on the device, or 0
 
     slot: int | None = None
     num_cached_tokens: int | None = None  # prompt tokens that the first admission did not compute

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
 class Slots:
     def __init__(self, size: int, max_model_len: int, vocab_size: int) -> None:
         self.sequences: dict[int, Sequence] = {}  # by slot
+        self.by_weights: dict[str, set[int]] = {}  # the slots on each version that has any
         # Of the few that need more than the arrays:
         self.constraints: dict[int, Constraint] = {}
         self.too_short: dict[int, Sequence] = {}  # they have yet to reach their `min_tokens`
@@ -64,6 +65,7 @@ class Slots:
         slot = sequence.slot = self._free.pop()
         length, readout = len(sequence.token_ids), sequence.readout
         self.sequences[slot], self.ids[slot] = sequence, sequence.id
+        self.by_weights.setdefault(sequence.weights, set()).add(slot)
         self.tokens[slot, :length] = sequence.token_ids
         self.is_end[slot, self._end_ids(sequence)] = True
         self.serial[slot] = self._num_admitted = self._num_admitted + 1
@@ -91,6 +93,9 @@ class Slots:
         self.is_end[slot, self._end_ids(sequence)] = False
         self._numbers[:, slot], sequence.slot = 0, None
         del self.sequences[slot]
+        self.by_weights[sequence.weights].remove(slot)
+        if not self.by_weights[sequence.weights]:
+            del self.by_weights[sequence.weights]
         for by_slot in (
             self.constraints,
             self.too_short,

@@ -9,6 +9,7 @@ from headrace.models.checkpoint import Checkpoint, Index
 from headrace.models.config import Config
 from headrace.models.decoder import Decoder
 from headrace.models.families import load_decoder
+from headrace.models.lora.sites import Sites
 from headrace.models.sharding import WHOLE, Shard
 from headrace.models.source import Source
 from headrace.ops.interface import Backend
@@ -42,7 +43,7 @@ class BlankBackend(ReferenceBackend):
     def __init__(self, dtype: str = "bfloat16") -> None:
         super().__init__("meta", dtype)
 
-    def load_experts(self, count: int, read: Callable[[int], Expert]) -> Experts:
+    def load_experts(self, count: int, read: Callable[[int], Expert], has_sites: bool = False) -> Experts:
         """The first stands for all."""
         return Experts(*(each if each is None else self._allocate(each, count) for each in read(0)))  # type: ignore[arg-type]
 
@@ -53,8 +54,9 @@ def build_blank(
     mtp: bool = False,
     max_model_len: int = 16,
     backend: Backend | None = None,
+    sites: Sites | None = None,
 ) -> Decoder:
     """Raises what loading would, but for faults in the weights."""
     return load_decoder(
-        Source(config, BlankCheckpoint(), backend or BlankBackend(), max_model_len, shard, mtp)
+        Source(config, BlankCheckpoint(), backend or BlankBackend(), max_model_len, shard, mtp, sites=sites)
     )

@@ -11,7 +11,7 @@ from headrace.models.files import read_scheme, weight_files
 from headrace.models.formats.scheme import Scheme
 from headrace.protocol.errors import StartupError
 
-_PREFIXES = (
+PREFIXES = (
     "model.",
     "",
     "model.model.",
@@ -73,10 +73,10 @@ class Checkpoint:
     def _prefixes(self) -> list[str]:
         """They depend on the class that saved the model. A draft head beside it repeats some names."""
         roots = [name.removesuffix(_FIRST_TENSOR) for name in self._files if name.endswith(_FIRST_TENSOR)]
-        if not roots or not set(roots).isdisjoint(_PREFIXES):
-            return list(_PREFIXES)
+        if not roots or not set(roots).isdisjoint(PREFIXES):
+            return list(PREFIXES)
         root = min(roots, key=len)  # such as torch.compile's "_orig_mod.model."
-        return [root, root.removesuffix("model."), *_PREFIXES]
+        return [root, root.removesuffix("model."), *PREFIXES]
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if there is no such tensor."""

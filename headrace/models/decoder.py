@@ -3,9 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from headrace.models.layers.base import AttentionSublayer, Layer, Pass
 from headrace.models.layers.prediction_head import PredictionHead
+from headrace.models.lora.ops import LoraOps
+from headrace.models.lora.sites import Segment, Sites
 from headrace.models.source import Source
 from headrace.models.sparsity import DENSE, Sparsity
 from headrace.ops.interface import Backend, Cache, Ops, Passes, Rows
@@ -29,9 +32,11 @@ class Decoder:
     logits_norm: Weights | None = None  # in place of `norm`, where the logits are scaled
     logit_cap: float = 0.0
     prediction_head: PredictionHead | None = None
+    sites: Sites | None = None  # if it takes adapters
 
     def forward(self, ops: Ops, caches: dict[Stateful, Cache], logits: bool = True) -> Rows:
         """Logits or final hidden states, for the batch's output rows."""
+        ops = self._with_adapters(ops)
         needs_all_rows = self.prediction_head or self.num_deep_features >= len(self.layers)
         run = Pass(ops, caches, None if needs_all_rows else self.cached_parts[-1])
         x = self._embed(ops)  # [rows, hidden]
@@ -51,9 +56,12 @@ class Decoder:
     def draft(self, ops: Ops, caches: dict[Stateful, Cache]) -> Rows:
         """The prediction head's logits."""
         assert self.prediction_head
-        run = Pass(ops, caches)
+        run = Pass(ops := self._with_adapters(ops), caches)
         (x,) = run.keep_outputs(self.prediction_head.draft(run, self._embed(ops)))
         return ops.project_output(x, self.prediction_head.norm, self.head, self.logit_cap)
+
+    def _with_adapters(self, ops: Ops) -> Ops:
+        return cast(Ops, LoraOps(ops, self.sites, self.embedding)) if self.sites else ops
 
     def _embed(self, ops: Ops) -> Rows:
         return ops.insert_embeddings(ops.embed(self.embedding, self.embedding_scale))
@@ -92,11 +100,15 @@ class Decoder:
 
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
         """Over one new cache."""
-        backend = self.backend
-        caches = {
-            part: backend.allocate_cache(part, num_blocks[part.retention], table)
-            for part in self.cached_parts
-        }
+        return self.compile_over(self.allocate_caches(num_blocks, table), table)
+
+    def allocate_caches(self, num_blocks: dict[Retention, int], table: SlotTable) -> list[Cache]:
+        allocate = self.backend.allocate_cache
+        return [allocate(part, num_blocks[part.retention], table) for part in self.cached_parts]
+
+    def compile_over(self, allocated: list[Cache], table: SlotTable) -> Passes:
+        """They may be those of another version of the weights."""
+        backend, caches = self.backend, dict(zip(self.cached_parts, allocated, strict=True))
         return Passes(
             backend.compile(partial(self.forward, caches=caches), table, is_hot=True),
             backend.compile(partial(self.forward, caches=caches, logits=False), table),
@@ -124,6 +136,10 @@ def assemble(source: Source, layers: list[Layer], prediction_head: PredictionHea
 
     embedding = load(embedding_name)
     head = embedding if head_name == embedding_name else load(head_name)
+    if sites := source.sites:
+        shape = config.vocab_size, config.hidden_size
+        sites.embedding = sites.add(Segment(source.part("embed_tokens", *reversed(shape))))
+        sites.head = sites.add(Segment(source.part("lm_head", *shape)))
     return Decoder(
         backend=source.backend,
         embedding=embedding,
@@ -134,6 +150,7 @@ def assemble(source: Source, layers: list[Layer], prediction_head: PredictionHea
         num_head_products=config.vocab_size * config.hidden_size,
         sparsity=_sparsity(source),
         prediction_head=prediction_head,
+        sites=sites,
     )
 
 

@@ -52,7 +52,7 @@ class Fallback:
         self.backend, self.variant, self.dtype = self, device, dtype
         self._config, self.device = config.get_text_config(), TorchDevice(device)
         check_fallback(config, max_model_len)
-        self._model = load_pretrained(
+        self.module = load_pretrained(
             _auto_class(config),
             folder,
             device,
@@ -106,9 +106,9 @@ class Fallback:
         ids = paged.token_ids.long().clamp(max=self._config.vocab_size - 1)
         inputs = {"input_ids": ids[None], "position_ids": paged.positions.long()[None], "use_cache": False}
         if logits:
-            out: Tensor = self._model(**inputs, logits_to_keep=rows).logits[0]
+            out: Tensor = self.module(**inputs, logits_to_keep=rows).logits[0]
         else:
-            out = self._model.base_model(**inputs).last_hidden_state[0, rows]
+            out = self.module.base_model(**inputs).last_hidden_state[0, rows]
         return out.float()
 
     def _windows(self) -> Iterator[int]:
@@ -125,15 +125,15 @@ class Fallback:
         That shows any way but our attention by which a token sees others: recurrence, ALiBi, sinks.
         """
         ids = torch.arange(1, 13, device=self.device.torch).view(2, 6) % self._config.vocab_size
-        expected = self._model(input_ids=ids, use_cache=False).logits[:, -1].float()
+        expected = self.module(input_ids=ids, use_cache=False).logits[:, -1].float()
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
             self._one_block.append(_cache_like(keys, values, num_blocks=1))
             return values.new_zeros(*queries.shape[:2], values.shape[2])
 
-        self._model.set_attn_implementation("headrace")
+        self.module.set_attn_implementation("headrace")
         _attend.set(note)
-        self._model(input_ids=ids[:1], use_cache=False)
+        self.module(input_ids=ids[:1], use_cache=False)
         forward = self.compile({FULL: 2}, table := SlotTable(self.device, 2, BLOCK_SIZE, 1)).logits
         for start in (0, 3):
             rows = ids[:, start : start + 3].tolist()

@@ -43,7 +43,7 @@ _OLDER_VOCABULARIES = (  # transformers builds a tokenizer from these
 )
 _VOCABULARIES = ("tokenizer.json", *_OLDER_VOCABULARIES)
 _WEIGHTS = "model.safetensors"
-_WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHTED_MODULES = ("Dense", "LayerNorm")
 _PACKED_TYPES = ("I32", "U32", "I8", "U8", "F8", "F4")
 _PARALLEL_READS = 8
@@ -77,7 +77,7 @@ def _open_snapshot(repo: str, revision: str | None = None) -> "Snapshot":
     from headrace.models.hub import Snapshot  # the Hub's client is slow to import, and a folder needs none
 
     first = ("config.json", "adapter_config.json", "tokenizer_config.json", *_VOCABULARIES)
-    snapshot = Snapshot(repo, revision, first, last=(*_VOCABULARIES, _WEIGHTS, _WEIGHT_INDEX))
+    snapshot = Snapshot(repo, revision, first, last=(*_VOCABULARIES, _WEIGHTS, WEIGHT_INDEX))
     snapshot.fetch_optional(["config.json"])
     return snapshot
 
@@ -103,8 +103,8 @@ def _fetch_weights(snapshot: "Snapshot") -> None:
     if named := _named_weights(snapshot.folder):
         snapshot.fetch_required([named])
     else:
-        snapshot.fetch_optional([_WEIGHT_INDEX])
-        if (snapshot.folder / _WEIGHT_INDEX).exists():
+        snapshot.fetch_optional([WEIGHT_INDEX])
+        if (snapshot.folder / WEIGHT_INDEX).exists():
             snapshot.fetch_optional([_WEIGHTS])  # beside which the index is a stale one
     heads = [
         f"{path}/{_WEIGHTS}" for path, kind in module_paths(snapshot.folder) if kind in _WEIGHTED_MODULES
@@ -170,7 +170,7 @@ def _imports(folder: Path, module: str) -> list[str]:
 def _check_supported(model: str, folder: Path) -> None:
     config = read_json(folder / "config.json")
     if not config and (folder / "adapter_config.json").exists():
-        raise StartupError(f"Model {model!r} is a LoRA adapter; merge it into its base model first.")
+        raise StartupError(f"Model {model!r} is a LoRA adapter; give it to --lora-modules, beside its model.")
     if not config and any((folder / name).exists() for name in ("params.json", TEKKEN)):
         raise StartupError(
             f"Model {model!r} is only in Mistral's own layout; Headrace needs transformers' files."
@@ -251,7 +251,7 @@ def is_inside(name: str) -> bool:
 
 def _weight_names(folder: Path) -> list[str]:
     """In transformers' order of preference. Saving a model anew can leave its old index behind."""
-    first = _named_weights(folder) or (_WEIGHTS if (folder / _WEIGHTS).exists() else _WEIGHT_INDEX)
+    first = _named_weights(folder) or (_WEIGHTS if (folder / _WEIGHTS).exists() else WEIGHT_INDEX)
     if not first.endswith(".json"):
         return [first]
     return _indexed_names(folder / first) or [_WEIGHTS]
@@ -269,7 +269,7 @@ def _further_weight_names(folder: Path) -> list[str]:
     if _weight_names(folder) != [_WEIGHTS]:
         return []
     try:
-        indexed = _indexed_names(folder / _WEIGHT_INDEX)
+        indexed = _indexed_names(folder / WEIGHT_INDEX)
     except StartupError:  # the model does not need its index
         return []
     return [name for name in indexed if name != _WEIGHTS] if _WEIGHTS in indexed else []

@@ -1,7 +1,9 @@
 """From a model's folder to its weights on a back end."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,10 +24,13 @@ from headrace.models.decoder import Decoder
 from headrace.models.families import load_decoder
 from headrace.models.files import read_scheme, weight_files
 from headrace.models.formats.scheme import choose_rounding
+from headrace.models.lora.sites import Sites
 from headrace.models.rotary import short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.models.source import Source
 from headrace.models.sparsity import DENSE, Sparsity
+from headrace.models.updates import FiniteCheckpoint, check_same_model, has_extra_layer
+from headrace.ops.interface import Backend
 from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.select import require_triton, select_backend, torch_dtype
 from headrace.ops.table import RECURRENT
@@ -46,6 +51,8 @@ class Model:
     max_model_len: int
     even_position: float
     weight_bytes: int
+    # From the folder of another checkpoint of the model to its network in the host's memory, in any thread.
+    read_other_weights: Callable[[Path], "Decoder | Fallback"]
     short_context: int = 0
     sparsity: Sparsity = DENSE
 
@@ -66,17 +73,30 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
     max_model_len = choose_context(description, config.max_model_len)
     if ranks:
         _check_ranks(folder, description, ranks.size)
-    network = (
-        _load_fused(folder, description, config, max_model_len, ranks)
-        if ranks or _runs_fused(description, config)
-        else _load_fallback(folder, config, max_model_len)
-    )
+    network: Decoder | Fallback
+    read: Callable[[Path], Decoder | Fallback]
+    if ranks or _runs_fused(description, config):
+        backend = _select_backend(config, ranks)
+        network = _load_fused(folder, description, config, max_model_len, ranks, backend)
+        read = partial(_read_other_fused, description, config, max_model_len, ranks, backend)
+    else:
+        network = _load_fallback(folder, config, max_model_len)
+        read = partial(_read_other_fallback, config, max_model_len, network.dtype)
+    had_extra_layer = has_extra_layer(folder, description)
+
+    def read_other_weights(other: Path) -> "Decoder | Fallback":
+        check_same_model(description, read_config(other, config.trust_remote_code))
+        if not had_extra_layer and has_extra_layer(other, description):
+            raise StartupError("It is another model: it has more layers than the served one.")
+        return read(other)
+
     return Model(
         network=network,
         vocab_size=description.get_text_config().vocab_size,
         max_model_len=max_model_len,
         even_position=network.even_position if isinstance(network, Decoder) else UNSTATED_CONTEXT,
         weight_bytes=sum(file.stat().st_size for file in weight_files(folder)),
+        read_other_weights=read_other_weights,
         short_context=short_context(description, max_model_len) if isinstance(network, Decoder) else 0,
         sparsity=network.sparsity if isinstance(network, Decoder) else DENSE,
     )
@@ -128,10 +148,8 @@ def _check_ranks(folder: Path, model: Config, num_ranks: int) -> None:
         raise StartupError("--tensor-parallel cannot divide experts that are quantized in act-order.")
 
 
-def _load_fused(
-    folder: Path, model: Config, config: "EngineConfig", max_model_len: int, ranks: "Ranks | None"
-) -> Decoder:
-    backend = select_backend(
+def _select_backend(config: "EngineConfig", ranks: "Ranks | None") -> Backend:
+    return select_backend(
         backend="reference"
         if ranks and (config.backend, config.device) == ("auto", "cpu")
         else config.backend,
@@ -143,12 +161,47 @@ def _load_fused(
         repeatable=config.repeatable,
         kv_cache_dtype=config.kv_cache_dtype,
     )
+
+
+def _read_decoder(
+    model: Config,
+    config: "EngineConfig",
+    max_model_len: int,
+    ranks: "Ranks | None",
+    backend: Backend,
+    checkpoint: Checkpoint,
+) -> Decoder:
     shard = Shard(ranks.rank, ranks.size) if ranks else WHOLE
+    sites = Sites(config.max_lora_rank) if config.enable_lora else None
+    return load_decoder(
+        Source(model, checkpoint, backend, max_model_len, shard, config.mtp, config.quantize, sites)
+    )
+
+
+def _read_other_fused(
+    model: Config,
+    config: "EngineConfig",
+    max_model_len: int,
+    ranks: "Ranks | None",
+    backend: Backend,
+    folder: Path,
+) -> Decoder:
+    return _read_decoder(
+        model, config, max_model_len, ranks, backend.for_other_weights(), FiniteCheckpoint(folder)
+    )
+
+
+def _load_fused(
+    folder: Path,
+    model: Config,
+    config: "EngineConfig",
+    max_model_len: int,
+    ranks: "Ranks | None",
+    backend: Backend,
+) -> Decoder:
     checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
     try:
-        decoder = load_decoder(
-            Source(model, checkpoint, backend, max_model_len, shard, config.mtp, config.quantize)
-        )
+        decoder = _read_decoder(model, config, max_model_len, ranks, backend, checkpoint)
     except torch.OutOfMemoryError:
         raise StartupError("The weights do not fit the GPU. Raise --tensor-parallel.") from None
     if backend.is_triton:
@@ -172,6 +225,7 @@ def _config_for_fallback(folder: Path, config: "EngineConfig") -> Config:
         )
     flags = {
         "--mtp": config.mtp,
+        "--enable-lora": config.enable_lora,
         f"--quantize {config.quantize}": config.quantize,
         f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype != "auto",
         f"--backend {config.backend}": config.backend not in ("auto", "cuda", "transformers"),
@@ -192,3 +246,10 @@ def _load_fallback(folder: Path, config: "EngineConfig", max_model_len: int) -> 
     torch.set_num_threads(config.threads)
     dtype = torch_dtype("transformers", config.device, config.dtype)
     return Fallback(folder, model, config.device, dtype, max_model_len, triton)
+
+
+def _read_other_fallback(config: "EngineConfig", max_model_len: int, dtype: str, folder: Path) -> "Fallback":
+    from headrace.models.fallback import Fallback
+
+    FiniteCheckpoint(folder).check_all()
+    return Fallback(folder, _config_for_fallback(folder, config), "cpu", dtype, max_model_len)

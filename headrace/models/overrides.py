@@ -26,11 +26,11 @@ _OF_THE_FILES = ("auto_map", *CONFIG_FIELDS, "transformers_weights")
 def with_overrides(folder: Path, overrides: Json) -> Path:
     """The model's folder as it would be with them, and with the files that it has now."""
     stated = read_json(folder / "config.json")
-    if not (overrides := _added_scaling(stated) | overrides):
+    if not (overrides or _added_scaling(stated)):
         return folder
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
-    config = json.dumps(overridden(stated, overrides), sort_keys=True)
+    config = json.dumps(config_with_overrides(stated, overrides), sort_keys=True)
     others = sorted(file for file in folder.absolute().iterdir() if file.name != "config.json")
     key = hashlib.sha256(repr((config, others)).encode()).hexdigest()
     view = Path(HF_ASSETS_CACHE, "headrace", "overrides-v1", key, model_name(folder)).absolute()
@@ -41,6 +41,10 @@ def with_overrides(folder: Path, overrides: Json) -> Path:
         if not view.exists():  # or another process wrote it first
             raise _refusal(f"HF_ASSETS_CACHE must be a writable folder: {error}") from None
     return view
+
+
+def config_with_overrides(config: Json, overrides: Json) -> Json:
+    return overridden(config, changes) if (changes := _added_scaling(config) | overrides) else config
 
 
 def _write_folder(folder: Path, config: str, linked: list[Path]) -> None:

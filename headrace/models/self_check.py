@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from headrace.models.decoder import Decoder
+from headrace.models.lora.packing import pack_adapter
+from headrace.models.lora.peft import Update
+from headrace.models.lora.sites import Part
 from headrace.ops import probe
-from headrace.ops.batch import Batch
+from headrace.ops.batch import Batch, Ints
 from headrace.ops.interface import Device, Ops
 from headrace.ops.quantized import dense
 from headrace.ops.reference.backend import ReferenceBackend
@@ -43,6 +46,7 @@ _PIECES = (
 _WHOLE = ((Piece(0, 259), Piece(0, 23), Piece(0, 3)),)
 _BLOCKS = (range(18, 1, -1), (0, 19), (1,))
 _IMAGE_ROW = (1, 1)  # the sequence and the position that get an embedding and a place of their own
+_ADAPTED = 1  # the sequence that has an adapter, where the model takes them
 _NUM_DRAWS = 6
 _TOLERANCES = {"float32": 0.005, "float16": 0.02, "bfloat16": 0.08}  # of a row's error, over its length
 # With 8-bit activations: of a step's median row, and of its worst. Exact FP8 gives SmolLM2-135M 10% and 43%.
@@ -128,7 +132,9 @@ def _run(
     backend, vocab_size = decoder.backend, len(decoder.embedding.weight)
     lengths = [min(piece.end, max_model_len) for piece in _WHOLE[0]]
     prompts = [random.Random(seed).choices(range(vocab_size), k=size) for seed, size in enumerate(lengths)]
-    table = SlotTable(backend.device, len(prompts), max(lengths), 1, list(decoder.block_bytes))
+    adapter, groups = _random_adapter(decoder), list(decoder.block_bytes)
+    table = SlotTable(backend.device, len(prompts), max(lengths), 1, groups, (1, len(adapter)))
+    backend.device.write(table.adapters[0], adapter)
     num_blocks = sum(map(len, _BLOCKS))
     caches = {part: backend.allocate_cache(part, num_blocks, table) for part in decoder.cached_parts}
     forward = backend.compile(lambda ops: decoder.forward(wrap(ops), caches), table, is_hot=True)
@@ -148,6 +154,7 @@ def _load(table: SlotTable, prompts: list[list[int]], pieces: tuple[Piece, ...])
         known = prompt[start : first_draft or end]
         drafts.append(prompt[first_draft or end : end])
         chunks.append(probe.Chunk(known, min(start, len(prompt)), blocks, len(known), start * is_cache_hit))
+    chunks[_ADAPTED] = chunks[_ADAPTED]._replace(adapter=1)
     batch = probe.load(table, chunks)
     for slot, (chunk, own_drafts) in enumerate(zip(chunks, drafts, strict=True)):
         table.device.write(table.drafts[slot], np.array(own_drafts, np.int32))
@@ -156,6 +163,26 @@ def _load(table: SlotTable, prompts: list[list[int]], pieces: tuple[Piece, ...])
         batch.runs["count"][slot] += len(own_drafts)
     batch.runs["num_outputs"] = batch.runs["count"]
     return replace(batch, runs=batch.runs[batch.runs["count"] > 0], longest=max(map(len, prompts)))
+
+
+def _random_adapter(decoder: Decoder) -> Ints:
+    """For the first layer and the last, and for what lies outside the layers."""
+    if not decoder.sites:
+        return np.zeros(1, np.int32)
+    generator, modules = (
+        torch.Generator().manual_seed(0),
+        [each.part.module for each in decoder.sites.segments],
+    )
+    layers = [name.split(".")[1] for name in modules if name.startswith("layers.")]
+
+    def draw(part: Part) -> Update | None:
+        if part.module.startswith("layers.") and part.module.split(".")[1] not in (layers[0], layers[-1]):
+            return None
+        (outputs, inputs), count = part.shape, part.num_experts or 1
+        a, b = (torch.randn(count, *shape, generator=generator) for shape in ((1, inputs), (outputs, 1)))
+        return Update(a / inputs**0.5, 0.2 * b)
+
+    return pack_adapter(draw, decoder.sites, decoder.backend.adapter_dtype)
 
 
 def _add_image(batch: Batch, row: int, decoder: Decoder) -> Batch:

@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.models.checkpoint import Checkpoint, Index
 from headrace.models.formats.rounding import quantize
 from headrace.models.formats.stored import ALL, Stored
+from headrace.models.lora.sites import Part, Sites
 from headrace.models.rotary import rotary_table, short_context
 from headrace.models.sharding import WHOLE, Shard
 from headrace.ops.interface import Backend
@@ -34,9 +35,11 @@ def read_activation(config: "Config") -> Activation | None:
 class Projection(NamedTuple):
     weight: Weight
     bias: Tensor | None = None
+    part: Part | None = None  # what it is of its module, where adapters may add to it
 
     def take(self, rows: Tensor | slice) -> "Projection":
-        return Projection(self.weight[rows], None if self.bias is None else self.bias[rows])
+        bias, part = None if self.bias is None else self.bias[rows], self.part and self.part.take_rows(rows)
+        return Projection(self.weight[rows], bias, part)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class Source:
     shard: Shard = WHOLE
     wants_prediction_head: bool = False
     quantize: str | None = None  # the setting
+    sites: Sites | None = None  # if it is to take adapters
     prefix: str = ""
     norm_offset: float = 0.0  # 1 where a norm multiplies by one plus its weight
     epsilon_factor: float = 1.0
@@ -89,6 +93,10 @@ class Source:
         """A part of the matrix of the module `name`, or of this one, in the checkpoint's format."""
         return Stored(self.checkpoint, (self.prefix + name).rstrip("."), outputs, inputs, rows).load(columns)
 
+    def part(self, name: str, outputs: int, inputs: int) -> Part:
+        """The whole matrix of the module `name`, or of this one."""
+        return Part.whole((self.prefix + name).rstrip("."), outputs, inputs)
+
     def expert_weight(
         self,
         name: str,
@@ -119,7 +127,8 @@ class Source:
         self, name: str, outputs: int, inputs: int, rows: slice = ALL, bias: bool = False
     ) -> Projection:
         weight = self.weight(name, outputs, inputs, rows)
-        return Projection(weight, self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None)
+        part = self.part(name, outputs, inputs).take_rows(rows) if self.sites else None
+        return Projection(weight, self.read(f"{name}.bias", outputs, part=(rows,)) if bias else None, part)
 
     def matrix(self, *projections: Projection, gated: bool = False, is_vocabulary: bool = False) -> Weights:
         """Projections of one input, stacked."""
@@ -129,18 +138,25 @@ class Source:
         self.products.append(sum(math.prod(each.shape) for each in weights))
         biases: Sequence[Tensor | None] = [None] * len(weights)
         if stated := [each.bias for each in projections if each.bias is not None]:
-            own = [stated[0].new_zeros(len(weight)) if bias is None else bias for weight, bias in projections]
+            own = [
+                stated[0].new_zeros(len(weight)) if bias is None else bias for weight, bias, _ in projections
+            ]
             biases = torch.cat(own).split([len(each) for each in weights])
-        if len(weights) == 1:
-            return self.backend.load_matrix(weights[0], biases[0], gated)
-        return Stacked(tuple(map(self.backend.load_matrix, weights, biases)))
+        if len(weights) == 1:  # an adapter adds before the activation, so that is not fused then
+            matrix = self.backend.load_matrix(weights[0], biases[0], gated and not self.sites)
+        else:
+            matrix = Stacked(tuple(map(self.backend.load_matrix, weights, biases)))
+        if self.sites and not is_vocabulary and (parts := [each.part for each in projections if each.part]):
+            self.sites.add_stacked(matrix, parts)
+        return matrix
 
     def summed_matrix(self, name: str, inputs: int, columns: slice, bias: bool = False) -> Weights:
         """Back to the hidden size. The ranks' results are summed, so only the first adds the bias."""
         hidden = self.config.hidden_size
         weight = self.weight(name, hidden, inputs, columns=columns)
         adds_bias = bias and self.shard.rank == 0
-        return self.matrix(Projection(weight, self.read(f"{name}.bias", hidden) if adds_bias else None))
+        part = self.part(name, hidden, inputs).take_columns(columns)
+        return self.matrix(Projection(weight, self.read(f"{name}.bias", hidden) if adds_bias else None, part))
 
     def rotary(
         self,

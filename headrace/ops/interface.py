@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.ops.batch import Batch, Ints, Masks
+from headrace.ops.lora import ExpertSites, Site
 from headrace.ops.parts import Activation, DeltaNet, Expert, Heads, Router, Stateful, Weights
 from headrace.ops.quantized import Weight
 from headrace.ops.table import SlotTable
@@ -40,6 +41,9 @@ class Ops(Protocol):
     def linear_per_head(self, x: Rows, matrices: Weights, num_passed: int = 0) -> Rows:
         """Each head keeps its first `num_passed` numbers, and its own matrix multiplies the others."""
 
+    def add_lora(self, residual: Rows, x: Rows | None, norm: Weights | None, site: Site) -> Rows:
+        """residual + what each row's adapter makes of norm(x), or without `x` of the row's token."""
+
     def rotate_and_store(self, x: Rows, heads: Heads, cache: Cache | None) -> Rows:
         """`x` begins with [queries | keys | values], or with the queries alone if there is no cache.
 
@@ -60,7 +64,13 @@ class Ops(Protocol):
         """From norm(x)."""
 
     def mix_experts(
-        self, x: Rows, norm: Weights | None, choices: Choices, experts: Weights, activation: Activation
+        self,
+        x: Rows,
+        norm: Weights | None,
+        choices: Choices,
+        experts: Weights,
+        activation: Activation,
+        sites: ExpertSites | None = None,
     ) -> Rows:
         """The weighted sum of the chosen experts' results on norm(x), added in the order of the choices."""
 
@@ -77,11 +87,14 @@ class Ops(Protocol):
 
     def scale(self, residual: Rows, factor: float) -> Rows: ...
 
+    def soft_cap(self, residual: Rows, cap: float) -> Rows:
+        """Of a result of `project_output`, which stays the pass's result."""
+
     def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:
         """activation(by, residual). `by` is as wide, or has one column."""
 
     def columns(self, x: Rows, start: int, size: int) -> Rows:
-        """Never used as a `residual`, so it may be a view."""
+        """It may be a view. So it is a `residual` only of `gate`, and only as the last columns of `x`."""
 
     def total(self, residual: Rows) -> Rows:
         """The sum over the ranks, where there are several."""
@@ -163,6 +176,11 @@ class Platform(Protocol):
 class Backend(Platform, Protocol):
     """What the fused decoder needs besides."""
 
+    adapter_dtype: torch.dtype
+
+    def for_other_weights(self) -> "Backend":
+        """Loads another checkpoint of the same model, in any thread and into the host's memory."""
+
     def load_vector(self, values: torch.Tensor) -> Weights:
         """Kept in float32."""
 
@@ -182,8 +200,8 @@ class Backend(Platform, Protocol):
     def load_per_head(self, weights: torch.Tensor) -> Weights:
         """[heads, outputs, inputs]"""
 
-    def load_experts(self, count: int, read: Callable[[int], Expert]) -> Weights:
-        """One at a time, so that loading needs little spare memory."""
+    def load_experts(self, count: int, read: Callable[[int], Expert], has_sites: bool = False) -> Weights:
+        """One at a time, so that loading needs little spare memory. `has_sites`: they take adapters."""
 
     def block_bytes(self, part: Stateful) -> int:
         """Of one block of its cache. A delta net's block is one snapshot."""

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from headrace.ops.batch import Batch
 from headrace.ops.memory import default_host_cache_bytes
-from headrace.ops.table import ROTARY_SHIFT, SlotTable
+from headrace.ops.table import ADAPTER, ROTARY_SHIFT, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 
 FP8_PEAK = 448.0  # the largest number of E4M3
@@ -84,6 +84,7 @@ class PagedAttention:
         self.token_ids, self.positions = torch.cat(token_ids), torch.cat(positions)
         self._slots = torch.from_numpy(batch.runs["slot"].repeat(self._counts)).to(self.positions)
         self.rotary_shifts = table.states[self._slots, ROTARY_SHIFT]
+        self.adapters = table.states[self._slots, ADAPTER]
         self._written_rows = torch.cat(writes).nonzero()[:, 0]
 
     def places(self, group: int, positions: Tensor, slots: Tensor | None = None) -> Tensor:

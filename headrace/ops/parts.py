@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headrace.ops.lora import Site
 from headrace.ops.quantized import Weight
 from headrace.ops.table import RECURRENT, Retention
 
@@ -104,6 +105,7 @@ class Router:
     top_groups: int = 1
     renormalize: bool = True  # the chosen scores, to a sum of one
     scales: Weights | None = None  # a vector: each expert's factor on its final weight
+    site: Site | None = None  # where adapters add to the logits
 
 
 class Stacked(NamedTuple):

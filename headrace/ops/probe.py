@@ -18,15 +18,17 @@ class Chunk(NamedTuple):
     num_outputs: int = 1
     first_unwritten: int = 0
     rotary_shift: int = 0
+    adapter: int = 0
 
 
 def load(table: SlotTable, chunks: Sequence[Chunk]) -> Batch:
     """Puts each chunk in a slot of its own, which samples greedily."""
     write, runs = table.device.write, np.zeros(len(chunks), RUN)
-    for slot, (token_ids, start, blocks, num_outputs, first_unwritten, rotary_shift) in enumerate(chunks):
+    for slot, chunk in enumerate(chunks):
+        token_ids, start, blocks, num_outputs, first_unwritten, rotary_shift, adapter = chunk
         state = np.zeros(1, STATE)
         state["length"], state["repetition_penalty"] = start + len(token_ids), 1
-        state["rotary_shift"] = rotary_shift
+        state["rotary_shift"], state["adapter"] = rotary_shift, adapter
         write(table.states[slot], state.view(np.int32))
         write(table.tokens[slot, start:], np.array(token_ids, np.int32))
         entries = np.array(blocks[: table.blocks.shape[2]], np.int32)

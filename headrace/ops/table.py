@@ -31,10 +31,10 @@ STATE = np.dtype(
         ("presence_penalty", np.float64),
         ("frequency_penalty", np.float64),
         ("rotary_shift", np.int32),  # added to a position, it gives the row of the rotary tables
-        ("unused", np.int32),
+        ("adapter", np.int32),  # its row of `SlotTable.adapters`, counted from 1; 0 for none
     ]
 )
-ROTARY_SHIFT = 14  # that field's column in `SlotTable.states`
+ROTARY_SHIFT, ADAPTER = 14, 15  # those fields' columns in `SlotTable.states`
 
 
 class Retention(NamedTuple):
@@ -58,7 +58,7 @@ NO_SNAPSHOT = -1
 
 
 class SlotTable:
-    """Every tensor is int32, has a row for each slot, and stays at its address."""
+    """Every tensor is int32, and stays at its address. All but `adapters` have a row for each slot."""
 
     def __init__(
         self,
@@ -67,6 +67,7 @@ class SlotTable:
         max_model_len: int,
         vocab_size: int,
         groups: Sequence[Retention] = (FULL,),
+        adapters_shape: tuple[int, int] = (1, 1),
     ) -> None:
         self.device, self.groups = device, list(groups)
         self.states = device.zeros(num_slots, STATE.itemsize // 4)
@@ -75,3 +76,4 @@ class SlotTable:
         self.blocks = device.zeros(len(groups), num_slots, -(-max_model_len // BLOCK_SIZE))
         self.counts = device.zeros(num_slots, vocab_size)  # valid where a slot has a penalty
         self.biases = device.zeros(num_slots, vocab_size)  # float32's bits; valid where a slot `has_bias`
+        self.adapters = device.zeros(*adapters_shape)  # a row for each that is resident, as in `lora.py`

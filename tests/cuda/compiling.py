@@ -1,6 +1,6 @@
 """Compiles every kernel with no GPU, and prints what each uses. The passes run on shapes and launch nothing.
 
-python -m tests.cuda.compiling ARCH [MODEL[/RANKS][:FORMAT][+kv-fp8] | LAYOUT]...
+python -m tests.cuda.compiling ARCH [MODEL[/RANKS][:FORMAT][+kv-fp8][+lora] | LAYOUT]...
 
 FORMAT is a value of --quantize, or a LAYOUT of tests/ops/quantized.py. By itself, that compiles its products.
 """
@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 from headrace.models.blank import build_blank
 from headrace.models.config import read_config
 from headrace.models.formats.rounding import quantize
+from headrace.models.lora.sites import Sites
 from headrace.models.sharding import Shard
 from headrace.ops import probe
 from headrace.ops.cuda import experts, hardware, matmul, quantized_matmul, routing
@@ -85,6 +86,7 @@ class QuantizingBackend(CudaBackend):
 
 
 def blank_decoder(name, repeatable):
+    name, has_adapters, _ = name.partition("+lora")
     name, fp8_cache, _ = name.partition("+kv-fp8")
     name, _, format = name.partition(":")
     model, _, num_ranks = name.partition("/")
@@ -93,7 +95,8 @@ def blank_decoder(name, repeatable):
         config = read_config(Path(folder))
     settings = "meta", "bfloat16", repeatable, 8192, bool(fp8_cache)
     backend = QuantizingBackend(format, config.vocab_size, *settings) if format else CudaBackend(*settings)
-    return build_blank(config, Shard(0, int(num_ranks or 1)), model in WITH_PREDICTION_HEADS, 8192, backend)
+    shard, sites = Shard(0, int(num_ranks or 1)), Sites(64) if has_adapters else None
+    return build_blank(config, shard, model in WITH_PREDICTION_HEADS, 8192, backend, sites)
 
 
 def load(table, runs):
@@ -103,7 +106,8 @@ def load(table, runs):
 def compile_model(name, repeatable, compiled, with_sampler):
     decoder = blank_decoder(name, repeatable)
     device, groups = decoder.backend.device, list(decoder.block_bytes)
-    table = SlotTable(device, 256, 8192, len(decoder.head.weight), groups)
+    adapter_words = decoder.sites.most_bytes(torch.bfloat16) // 4 if decoder.sites else 1
+    table = SlotTable(device, 256, 8192, len(decoder.head.weight), groups, (16, adapter_words))
     passes = decoder.compile(dict.fromkeys(groups, 512), table)
     hot = list(filter(None, (passes.logits, passes.drafts)))
     for forward in hot:  # as a replica does at its start

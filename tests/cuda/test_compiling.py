@@ -28,7 +28,7 @@ def compile_kernels(architecture, *models):
 def test_every_kernel_compiles_for_a_hybrid_with_experts_and_a_prediction_head():
     sources = "".join(file.read_text() for file in (ROOT / "headrace/ops/cuda").glob("*.py"))
     launched = set(re.findall(r"^ +(_[a-z_]+)\[.*\]\(", sources, re.MULTILINE))
-    assert compile_kernels("90", "qwen3.5-35b-a3b") == launched - {"_soft_cap"} - FOR_PACKED_WEIGHTS
+    assert compile_kernels("90", "qwen3.5-35b-a3b+lora") == launched - {"_soft_cap"} - FOR_PACKED_WEIGHTS
 
 
 @pytest.mark.slow
@@ -37,7 +37,8 @@ def test_every_kernel_compiles_for_a_hybrid_with_experts_and_a_prediction_head()
     [("90", model) for model in (*MODELS, "deepseek-v3/8")]
     + [("80", "qwen3-0.6b"), ("80", "gemma-4-26b-a4b")]
     + [("90", f"{model}+kv-fp8") for model in (*MODELS, "deepseek-v3/8")]
-    + [("80", "qwen3-0.6b+kv-fp8")],
+    + [("80", "qwen3-0.6b+kv-fp8"), ("80", "qwen3-0.6b+lora")]
+    + [("90", f"{model}+lora") for model in ("llama-3.1-8b", "deepseek-v3/8")],
 )
 def test_the_kernels_of_a_published_model_fit_the_gpu(architecture, model):
     assert {"_attend", "_linear"} < compile_kernels(architecture, model)

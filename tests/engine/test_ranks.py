@@ -12,6 +12,7 @@ from headrace.engine.runner import Runner
 from headrace.models.config import read_config
 from headrace.models.loading import check_divisible
 from headrace.protocol.errors import StartupError
+from tests.adapters import install, save_adapter
 from tests.engine.driving import (
     REFERENCE,
     engine_config,
@@ -21,6 +22,7 @@ from tests.engine.driving import (
     record_logits,
     run,
 )
+from tests.engine.updating import add_weights
 from tests.models.parity import TOLERANCE, assert_close
 from tests.models.shapes import FAMILIES, SHAPES
 from tests.tiny_models import save_tiny_model
@@ -31,6 +33,7 @@ CASES = [
     (SHAPES["gemma3"], "cuda"),
     *((shape, "reference") for shape in FAMILIES.values()),
 ]
+WITH_CHANGES = [CASES[0][0], *(SHAPES[name] for name in ("phi3", "qwen3-next", "deepseek-v3"))]
 
 
 def sequences():
@@ -40,25 +43,57 @@ def sequences():
     ]
 
 
+def run_changed(engine, folder):
+    """On other weights after a sleep, and one of the sequences with an adapter."""
+    with pytest.raises(StartupError, match="model_type"):
+        add_weights(engine, "bad", folder / "missing")
+    add_weights(engine, "new", folder / "new")
+    engine.sleep()
+    engine.runner.weights.wake()
+    install(engine.runner, folder / "adapter", 1)
+    changed = sequences()
+    for number, sequence in enumerate(changed):
+        sequence.weights, sequence.adapter = "new", number
+    trace = run(record_logits(engine), *changed)
+    return {f"changed {id}": torch.stack(rows) for id, rows in trace.logits.items()}
+
+
+def all_logits(engine, folder):
+    logits = {id: torch.stack(rows) for id, rows in run(engine, *sequences()).logits.items()}
+    return logits | run_changed(engine, folder) if engine.runner.adapters else logits
+
+
+def lora_settings(folder):
+    return {"enable_lora": (folder / "adapter").exists(), "max_loras": 1, "max_lora_rank": 6}
+
+
 def run_rank(rank, folders, meeting):
     os.environ["TRITON_INTERPRET"] = "1"
     ranks = Ranks(rank, 2, meeting, "cpu", repeatable=False)
     for folder, (_, backend) in zip(folders, CASES, strict=True):
-        config = engine_config(backend=backend, max_num_seqs=2, max_num_batched_tokens=32, max_model_len=64)
+        config = engine_config(
+            backend=backend,
+            max_num_seqs=2,
+            max_num_batched_tokens=32,
+            max_model_len=64,
+            **lora_settings(folder),
+        )
         if rank:
             with pytest.raises(TypeError):  # on the call that is none
                 Runner(folder, config, ranks).follow()
         else:
             engine = record_logits(Engine(folder, config, ranks))
             assert engine.runner.backend.name == backend
-            trace = run(engine, *sequences())
-            torch.save({id: torch.stack(rows) for id, rows in trace.logits.items()}, folder / "logits.pt")
+            torch.save(all_logits(engine, folder), folder / "logits.pt")
             ranks.broadcast(None)
     torch.distributed.destroy_process_group()  # or gloo's threads can abort the process as it exits
 
 
 def test_two_ranks_give_the_logits_of_one(tmp_path):
     folders = [save_tiny_model(tmp_path / str(number), **shape) for number, (shape, _) in enumerate(CASES)]
+    for folder, (shape, _) in zip(folders, CASES, strict=True):
+        if shape in WITH_CHANGES:
+            save_adapter(save_tiny_model(folder / "new", seed=1, **shape), folder / "adapter")
     start = multiprocessing.get_context("spawn").Process
     ranks = [
         start(target=run_rank, args=(rank, folders, str(tmp_path / "meeting")), daemon=True)
@@ -70,8 +105,8 @@ def test_two_ranks_give_the_logits_of_one(tmp_path):
         rank.join()
         assert rank.exitcode == 0
     for folder in folders:
-        trace = run(make_engine(folder, **REFERENCE, max_model_len=64), *sequences())
-        expected = {id: torch.stack(rows) for id, rows in trace.logits.items()}
+        engine = make_engine(folder, **REFERENCE, max_model_len=64, **lora_settings(folder))
+        expected = all_logits(engine, folder)
         assert_close(torch.load(folder / "logits.pt"), expected, TOLERANCE["float32"])
 
 

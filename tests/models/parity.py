@@ -20,7 +20,7 @@ PROMPTS = [random_ids(sum(counts), seed) for seed, counts in enumerate(zip(*PIEC
 TOLERANCE = {"float32": 2e-4, "float16": 0.01, "int16": 0.004, "bfloat16": 0.06, "int8": 0.25}
 
 
-def forward_in_pieces(runner, kind="logits", embeddings=None):
+def forward_in_pieces(runner, kind="logits", embeddings=None, adapters=(0, 0)):
     """Every row of both prompts. With `embeddings`, they stand in for every other token."""
     blocks = random.Random(0).sample(range(64), 64)
     tables, starts, rows = [blocks[:32], blocks[32:]], [0, 0], [[], []]
@@ -29,7 +29,9 @@ def forward_in_pieces(runner, kind="logits", embeddings=None):
         for i, count in enumerate(counts):
             ids = PROMPTS[i][starts[i] : starts[i] + count]
             shift = runner.info.short_context if len(PROMPTS[i]) > runner.info.short_context else 0
-            chunks.append(probe.Chunk(ids, starts[i], tables[i], count, rotary_shift=shift))
+            chunks.append(
+                probe.Chunk(ids, starts[i], tables[i], count, rotary_shift=shift, adapter=adapters[i])
+            )
             starts[i] += count
         batch = probe.load(runner.table, chunks)
         if embeddings is not None:

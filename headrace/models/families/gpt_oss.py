@@ -32,7 +32,8 @@ def _load_layer(layer: Source, layer_type: str) -> Layer:
     router = load_router(layer.under("mlp.router"), count, config.num_experts_per_tok)
     router = replace(router, bias=layer.backend.load_vector(layer.read("mlp.router.bias", count)))
     source = layer.under("mlp.experts")
-    experts = load_experts(source, router, partial(_read_expert, source), "intermediate_size")
+    read = partial(_read_expert, source)
+    experts = load_experts(source, router, read, "intermediate_size", is_interleaved=True)
     return attention, Mixture(
         layer.norm("post_attention_layernorm"), router, experts, Activation.CLAMPED_SILU
     )

@@ -8,9 +8,11 @@ import torch
 from headrace.models.formats.rounding import quantize
 from headrace.models.layers.base import Pass, Sublayer
 from headrace.models.layers.mlp import Gated, load_gated
+from headrace.models.lora.sites import Segment
 from headrace.models.sharding import span
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
+from headrace.ops.lora import ExpertSites
 from headrace.ops.parts import Activation, Expert, Router, Weights
 from headrace.ops.quantized import Weight, dense, layout, stack
 from headrace.protocol.errors import StartupError
@@ -48,13 +50,21 @@ def load_router(source: Source, num_experts: int, top_k: int, renormalize: bool 
     if not 0 < top_k <= num_experts:
         raise StartupError(f"The config gives each token {top_k} of {num_experts} experts.")
     matrix = dense(source.weight("", num_experts, source.config.hidden_size))
-    return Router(source.backend.load_vector(matrix), num_experts, top_k, renormalize=renormalize)
+    site = source.sites.add(Segment(source.part("", *matrix.shape))) if source.sites else None
+    return Router(source.backend.load_vector(matrix), num_experts, top_k, renormalize=renormalize, site=site)
 
 
 def load_experts(
-    source: Source, router: Router, read: ReadExpert | None = None, field: str = "moe_intermediate_size"
+    source: Source,
+    router: Router,
+    read: ReadExpert | None = None,
+    field: str = "moe_intermediate_size",
+    is_interleaved: bool = False,
 ) -> Weights:
-    """`field` is where the config states their width. By default, they have transformers' usual names."""
+    """`field` is where the config states their width. By default, they have transformers' usual names.
+
+    `is_interleaved`: in the model that is trained, the gate's outputs alternate with the up ones.
+    """
     width = getattr(source.config, field)
     own, reader = source.shard.divide(width, field), read or usual_experts(source, router.num_experts)
     source.products.append(router.top_k * 3 * len(own) * source.config.hidden_size)
@@ -72,7 +82,17 @@ def load_experts(
             )
         return expert._replace(gate_up=gate_up, down=down)
 
-    return source.backend.load_experts(router.num_experts, read_alike)
+    experts = source.backend.load_experts(router.num_experts, read_alike, source.sites is not None)
+    if sites := source.sites:
+        hidden, rows = source.config.hidden_size, torch.arange(2 * width)
+        halves = rows.view(width, 2).T if is_interleaved else rows.view(2, width)
+        gate_up = source.part("gate_up_proj", 2 * width, hidden).take_rows(halves[:, span(own)].flatten())
+        down = source.part("down_proj", hidden, width).take_columns(span(own))
+        sites.of_experts[id(experts)] = ExpertSites(
+            sites.add(Segment(gate_up._replace(num_experts=router.num_experts, rank_factor=2))),
+            sites.add(Segment(down._replace(num_experts=router.num_experts))),
+        )
+    return experts
 
 
 def join_halves(gate: Weight, up: Weight) -> Weight:

@@ -10,6 +10,7 @@ import torch
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from headrace.models.layers.base import AttentionSublayer, Pass
+from headrace.models.lora.sites import Segment
 from headrace.models.sharding import span
 from headrace.models.source import Source
 from headrace.ops.interface import Rows
@@ -73,7 +74,7 @@ def load_latent_attention(layer: Source) -> LatentAttention:
     up = dense(source.weight("kv_b_proj", num_heads * expanded, latent, span(own, expanded)))
     to_keys, to_values = up.view(len(own), expanded, latent).split([plain, value_size], dim=1)
     source.products.append(up.numel())
-    return LatentAttention(
+    attention = LatentAttention(
         norm=layer.norm("input_layernorm"),
         down=source.matrix(first, key),
         query_columns=len(first.weight),
@@ -92,3 +93,24 @@ def load_latent_attention(layer: Source) -> LatentAttention:
         from_latent=backend.load_per_head(to_values.contiguous()),
         out=source.summed_matrix("o_proj", num_heads * value_size, span(own, value_size), bias),
     )
+    _add_per_head_sites(source, attention, own)
+    return attention
+
+
+def _add_per_head_sites(source: Source, attention: LatentAttention, own: range) -> None:
+    """An adapter of kv_b_proj adds to each head's way into the latent space, and to its way out."""
+    if not (sites := source.sites):
+        return
+    config = source.config
+    plain, rotated, value_size = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    latent, expanded = config.kv_lora_rank, plain + value_size
+    whole = source.part("kv_b_proj", config.num_attention_heads * expanded, latent)
+    into, out_of = [], []
+    for index, head in enumerate(own):
+        keys = whole.take_rows(slice(head * expanded, head * expanded + plain))
+        values = whole.take_rows(slice(head * expanded + plain, (head + 1) * expanded))
+        query_start, latent_start = index * (rotated + plain) + rotated, index * (rotated + latent) + rotated
+        into.append(Segment(keys, query_start, latent_start, is_transposed=True))
+        out_of.append(Segment(values, index * latent, index * value_size))
+    sites.of_matrices[id(attention.into_latent)] = sites.add(*into)
+    sites.of_matrices[id(attention.from_latent)] = sites.add(*out_of)

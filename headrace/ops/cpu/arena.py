@@ -28,6 +28,11 @@ class Arena:
         chunk, offset = self._reserve(dtype.itemsize * count)
         return torch.frombuffer(chunk, dtype=dtype, count=count, offset=offset).view(shape)
 
+    def release(self) -> None:
+        """Gives the pages back to the system. The addresses stay valid, and their content is lost."""
+        for chunk in self._chunks:
+            chunk.madvise(mmap.MADV_DONTNEED)
+
     def _reserve(self, size: int) -> tuple[mmap.mmap, int]:
         size = -(-size // 64) * 64
         if not self._chunks or self._used + size > len(self._chunks[-1]):

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_void_p
 
-from headrace.ops.cpu.native import Cache, DeltaNet, Heads, Matrix, Norm, Rotary, Rows, fields
+from headrace.ops.cpu.native import Cache, DeltaNet, Heads, Matrix, Norm, Rotary, Rows, Site, fields
 
 
 class InsertOp(Structure):
@@ -15,6 +15,10 @@ class NormalizeOp(Structure):
 
 class ScaleOp(Structure):
     _fields_ = fields(Rows, "output") + fields(c_float, "factor")
+
+
+class CapOp(Structure):
+    _fields_ = fields(Rows, "output") + fields(c_float, "cap")
 
 
 class GateOp(Structure):
@@ -36,6 +40,10 @@ class LinearOp(Structure):
         + fields(Matrix, "matrix")
         + fields(Epilogue, "epilogue")
     )
+
+
+class LoraOp(Structure):
+    _fields_ = fields(Rows, "input output") + fields(Norm, "norm") + fields(Site, "site")
 
 
 class RotateOp(Structure):
@@ -83,15 +91,17 @@ class RouteOp(Structure):
         + fields(Norm, "norm")
         + fields(c_void_p, "matrix bias choice_bias scales")
         + fields(c_int32, "top_k sigmoid num_groups top_groups renormalize")
+        + fields(Site, "site")
     )
 
 
 class MixExpertsOp(Structure):
     _fields_ = (
-        fields(Rows, "input choices output places groups encoded scales gated results")
+        fields(Rows, "input choices output places pairs groups encoded scales gated results")
         + fields(Norm, "norm")
         + fields(Matrix, "gate_up down")
         + fields(c_int32, "num_experts top_k expert_size activation")
+        + fields(Site, "gate_up_site down_site")
     )
 
 

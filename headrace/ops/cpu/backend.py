@@ -1,11 +1,14 @@
 """Packs weights for the C++ kernels and runs recorded passes on them."""
 
 from collections.abc import Callable
+from copy import copy
 
+import torch
 from torch import Tensor
 
 from headrace.ops.batch import Batch
 from headrace.ops.cpu import native
+from headrace.ops.cpu.arena import Arena
 from headrace.ops.cpu.device import CpuDevice, describe_table
 from headrace.ops.cpu.native import padded
 from headrace.ops.cpu.packing import Packed, PackedExperts, Packer
@@ -25,6 +28,7 @@ _STAGGER_BYTES = 317 << 12  # the golden section of a huge page, which spreads a
 class CpuBackend:
     name = "cpu"
     is_triton = False
+    adapter_dtype = torch.float16
 
     def __init__(
         self, variant: str, dtype: str, num_threads: int, max_rows: int, fp8_cache: bool = False
@@ -37,14 +41,23 @@ class CpuBackend:
         self.device = CpuDevice(self._library, self.dtype, num_threads, uses_amx=variant == "amx")
         self._context, self._arena = self.device.context, self.device.arena
         self._buffers = Buffers(self._arena, max_rows)
-        self._packer = Packer(self._library, self.device, self.dtype)
-        self._num_caches, self._fp8_cache = 0, fp8_cache
+        self.weights = Arena()  # and the results of the passes that read them
+        self._packer = Packer(self._library, self.device, self.dtype, self.weights)
+        self._num_threads, self._num_caches, self._fp8_cache = num_threads, 0, fp8_cache
+
+    def for_other_weights(self) -> "CpuBackend":
+        """It packs on threads of its own, and its passes run on this device."""
+        other = copy(self)
+        other.weights = Arena()
+        packing = CpuDevice(self._library, self.dtype, self._num_threads, uses_amx=False)
+        other._packer = Packer(self._library, packing, self.dtype, other.weights)
+        return other
 
     def default_cache_bytes(self) -> int:
         return default_host_cache_bytes()
 
     def load_vector(self, values: Tensor) -> Tensor:
-        vector = self._arena.floats(padded(values.numel()))
+        vector = self.weights.floats(padded(values.numel()))
         vector[: values.numel()] = values.flatten()
         return vector
 
@@ -53,7 +66,7 @@ class CpuBackend:
 
     def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> native.Rotary:
         size = table.shape[1]
-        stored_axes = self.device.zeros(size // 2)
+        stored_axes = self.weights.tensor(torch.int32, size // 2)
         if axes is not None:
             stored_axes.copy_(axes)
         return native.Rotary(self.load_vector(table).data_ptr(), stored_axes.data_ptr(), size)
@@ -64,8 +77,10 @@ class CpuBackend:
     def load_per_head(self, weights: Tensor) -> Packed:
         return self._packer.per_head(weights)
 
-    def load_experts(self, count: int, read: Callable[[int], Expert]) -> PackedExperts:
-        return self._packer.experts(count, read)
+    def load_experts(
+        self, count: int, read: Callable[[int], Expert], has_sites: bool = False
+    ) -> PackedExperts:
+        return self._packer.experts(count, read, gated=not has_sites)
 
     def block_bytes(self, part: Stateful) -> int:
         if isinstance(part, SavedRows):
@@ -90,7 +105,8 @@ class CpuBackend:
 
     def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
         recording = Recording()
-        program, output = recording.link(forward(Recorder(recording)), self._buffers)
+        program, output = recording.link(forward(Recorder(recording)), self._buffers, self.weights)
+        program.weights = self.weights  # a queued call keeps them, as it keeps the program
         described = describe_table(table)
 
         def run(batch: Batch) -> Tensor:

@@ -107,7 +107,8 @@ class CpuDevice:
 def describe_table(table: SlotTable) -> native.Table:
     tensors = table.states, table.tokens, table.drafts, table.blocks, table.counts, table.biases
     strides = table.tokens.stride(0), *table.blocks.stride()[:2], table.counts.stride(0)
-    return native.Table(*map(Tensor.data_ptr, tensors), *strides)
+    adapters = table.adapters
+    return native.Table(*map(Tensor.data_ptr, (*tensors, adapters)), *strides, adapters.stride(0))
 
 
 def _describe_batch(batch: Batch) -> native.Batch:

@@ -36,6 +36,8 @@ class OpKind(IntEnum):
     ROUTE = auto()
     MIX_EXPERTS = auto()
     RECUR = auto()
+    LORA = auto()
+    CAP = auto()
 
 
 def padded(size: int) -> int:
@@ -85,6 +87,10 @@ class Cache(Structure):
     _fields_ = fields(c_void_p, "data") + fields(c_int32, "group is_fp8")
 
 
+class Site(Structure):
+    _fields_ = fields(c_int32, "first_segment num_segments")
+
+
 class Op(Structure):
     _fields_ = fields(c_int32, "kind") + fields(c_void_p, "arguments")
 
@@ -94,8 +100,8 @@ class Program(Structure):
 
 
 class Table(Structure):
-    _fields_ = fields(c_void_p, "states tokens drafts blocks counts biases") + fields(
-        c_int64, "tokens_stride group_stride blocks_stride vocab_stride"
+    _fields_ = fields(c_void_p, "states tokens drafts blocks counts biases adapters") + fields(
+        c_int64, "tokens_stride group_stride blocks_stride vocab_stride adapters_stride"
     )
 
 

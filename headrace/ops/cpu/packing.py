@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.ops.cpu import native
+from headrace.ops.cpu.arena import Arena
 from headrace.ops.cpu.device import CpuDevice
 from headrace.ops.cpu.native import padded
 from headrace.ops.parts import Expert
@@ -45,8 +46,8 @@ class PackedExperts:
 
 
 class Packer:
-    def __init__(self, library: CDLL, device: CpuDevice, dtype: str) -> None:
-        self._library, self._device, self._dtype = library, device, dtype
+    def __init__(self, library: CDLL, device: CpuDevice, dtype: str, arena: Arena) -> None:
+        self._library, self._device, self._dtype, self._arena = library, device, dtype, arena
         self._lanes = int(library.headrace_lanes())
 
     def matrix(self, weight: Weight, bias: Tensor | None, gated: bool) -> Packed:
@@ -60,11 +61,11 @@ class Packer:
             self._write(packed, head, weight, None)
         return packed
 
-    def experts(self, count: int, read: Callable[[int], Expert]) -> PackedExperts:
+    def experts(self, count: int, read: Callable[[int], Expert], gated: bool) -> PackedExperts:
         for number in range(count):
             expert = read(number)
             if number == 0:
-                gate_up = self._allocate(count, expert.gate_up, expert.gate_up_bias, gated=True)
+                gate_up = self._allocate(count, expert.gate_up, expert.gate_up_bias, gated)
                 down = self._allocate(count, expert.down, expert.down_bias, gated=False)
             if (layout(expert.gate_up), layout(expert.down)) != (gate_up.layout, down.layout):
                 raise StartupError(f"Experts 0 and {number} of one layer are quantized differently.")
@@ -79,7 +80,7 @@ class Packer:
         matrix, tensors = native.Matrix(outputs=count * outputs), {}
 
         def allocate(field: str, dtype: torch.dtype, *shape: int) -> None:
-            tensors[field] = self._device.arena.tensor(dtype, count, *shape)
+            tensors[field] = self._arena.tensor(dtype, count, *shape)
             setattr(matrix, field, tensors[field].data_ptr())
 
         if isinstance(weight, Quantized):

@@ -44,14 +44,14 @@ class Buffers:
 
     def take(self, stride: int) -> Tensor:
         """The one that was used last, since it is the likeliest to be in the CPU's cache."""
-        return self._free[stride].pop() if self._free[stride] else self.allocate(stride)
+        return self._free[stride].pop() if self._free[stride] else self.allocate(stride, self._arena)
 
     def give_back(self, buffer: Tensor) -> None:
         self._free[buffer.shape[1]].append(buffer)
 
-    def allocate(self, stride: int) -> Tensor:
+    def allocate(self, stride: int, arena: Arena) -> Tensor:
         # Kernels read whole vectors, so they may read past the last row.
-        return self._arena.floats(self._max_rows + 1, stride)[:-1]
+        return arena.floats(self._max_rows + 1, stride)[:-1]
 
 
 class _Recorded(NamedTuple):
@@ -72,11 +72,11 @@ class Recording:
         assert arguments.keys() <= {field[0] for field in struct._fields_}
         self._ops.append(_Recorded(kind, struct, arguments))
 
-    def link(self, result: Rows, buffers: Buffers) -> tuple[native.Program, Tensor]:
-        """A value has a buffer from the first operation that names it to the last. The result has its own."""
+    def link(self, result: Rows, buffers: Buffers, arena: Arena) -> tuple[native.Program, Tensor]:
+        """A value has a buffer from the first operation that names it to the last. `arena` has the result."""
         last_uses = {value: op for op in self._ops for value in op.values()}
         # A little wider, or the rows of a vocabulary such as 49,152 would all fall into one cache set.
-        output = buffers.allocate(padded(result.value.size) + native.PADDING)
+        output = buffers.allocate(padded(result.value.size) + native.PADDING, arena)
         assigned, structs = {result.value: output}, []
         for op in self._ops:
             for value in op.values():

@@ -7,6 +7,7 @@ from headrace.ops.cpu.arguments import Epilogue
 from headrace.ops.cpu.native import Norm, OpKind, padded
 from headrace.ops.cpu.packing import Packed, PackedExperts
 from headrace.ops.cpu.program import Recording, Rows, new_rows
+from headrace.ops.lora import ExpertSites, Site
 from headrace.ops.parts import Activation, DeltaNet, Heads, Router, SavedRows, Stacked, Stateful
 
 
@@ -25,6 +26,10 @@ def describe_heads(heads: Heads) -> native.Heads:
 
 def describe_net(net: DeltaNet) -> native.DeltaNet:
     return native.DeltaNet(net.num_key_heads, net.num_value_heads, net.key_size, net.value_size, net.width)
+
+
+def _describe_site(site: Site | None) -> native.Site | None:
+    return native.Site(site.first_segment, site.num_segments) if site else None
 
 
 class Recorder:
@@ -79,6 +84,12 @@ class Recorder:
             num_passed=num_passed,
         )
         return output
+
+    def add_lora(self, residual: Rows, x: Rows | None, norm: Norm | None, site: Site) -> Rows:
+        self._record(
+            OpKind.LORA, arguments.LoraOp, input=x, output=residual, norm=norm, site=_describe_site(site)
+        )
+        return residual
 
     def rotate_and_store(self, x: Rows, heads: Heads, cache: Blocks | None) -> Rows:
         self._rotate(OpKind.ROTATE, x, heads, cache)
@@ -141,14 +152,21 @@ class Recorder:
             num_groups=router.num_groups,
             top_groups=router.top_groups,
             renormalize=router.renormalize,
+            site=_describe_site(router.site),
         )
         return choices
 
     def mix_experts(
-        self, x: Rows, norm: Norm | None, choices: Rows, experts: PackedExperts, activation: Activation
+        self,
+        x: Rows,
+        norm: Norm | None,
+        choices: Rows,
+        experts: PackedExperts,
+        activation: Activation,
+        sites: ExpertSites | None = None,
     ) -> Rows:
         gate_up, down, top_k = experts.gate_up, experts.down, choices.size // 2
-        assert x.size == gate_up.input_size
+        assert x.size == gate_up.input_size and gate_up.gated == (sites is None)
         output, encoded_size = new_rows(down.size), max(gate_up.matrix.encoded_size, down.matrix.encoded_size)
         self._record(
             OpKind.MIX_EXPERTS,
@@ -157,6 +175,7 @@ class Recorder:
             choices=choices,
             output=output,
             places=new_rows(top_k),
+            pairs=new_rows(top_k),
             groups=new_rows(3 * (top_k + 1)),  # an ExpertGroup is three numbers
             encoded=new_rows(top_k * encoded_size // 2),  # in 16 bits
             scales=new_rows(top_k),
@@ -167,8 +186,10 @@ class Recorder:
             down=down.matrix,
             num_experts=down.count,
             top_k=top_k,
-            expert_size=gate_up.size,
+            expert_size=down.input_size,
             activation=activation,
+            gate_up_site=_describe_site(sites.gate_up if sites else None),
+            down_site=_describe_site(sites.down if sites else None),
         )
         return output
 
@@ -193,6 +214,10 @@ class Recorder:
 
     def scale(self, residual: Rows, factor: float) -> Rows:
         self._record(OpKind.SCALE, arguments.ScaleOp, output=residual, factor=factor)
+        return residual
+
+    def soft_cap(self, residual: Rows, cap: float) -> Rows:
+        self._record(OpKind.CAP, arguments.CapOp, output=residual, cap=cap)
         return residual
 
     def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:

@@ -40,6 +40,9 @@ class CudaBackend(ReferenceBackend):
         """For the same weights."""
         return CudaBackend(str(self.device.torch), self.dtype, self.repeatable, max_rows, self.fp8_cache)
 
+    def for_other_weights(self) -> "CudaBackend":
+        return CudaBackend("cpu", self.dtype, self.repeatable, self.max_rows)
+
     def load_rotary(self, table: Tensor, axes: Tensor | None = None) -> Rotary:
         return super().load_rotary(table.contiguous(), axes)
 

@@ -11,12 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda import hardware, quantized_matmul
+from headrace.ops.cuda.activation import gate
 from headrace.ops.cuda.decoding import rescale, sum_products
 from headrace.ops.cuda.inputs import Inputs, reorder, round_rows
+from headrace.ops.cuda.lora import RowAdapters
 from headrace.ops.cuda.matmul import Tile, all_tiles, finish, list_outputs
 from headrace.ops.cuda.packing import Packed
 from headrace.ops.cuda.routing import COUNT_STRIDE, Choices
 from headrace.ops.cuda.rows import locate, tile_rows
+from headrace.ops.lora import ExpertSites
 from headrace.ops.parts import Activation
 from headrace.ops.quantized import Code, Weight
 from headrace.ops.reference.weights import Experts
@@ -50,6 +53,8 @@ def mix(
     activation: Activation,
     tile: Tile,
     rounds_inputs: bool = False,
+    sites: ExpertSites | None = None,
+    adapters: RowAdapters | None = None,
 ) -> Tensor:
     """A padding row's result is zeros. `rounds_inputs` applies to the weights that ask for it."""
 
@@ -61,8 +66,15 @@ def mix(
         return Inputs(rows if matrices.order is None else reorder(rows, matrices, choices.experts))
 
     gate_up, down, gate_up_bias, down_bias = experts
-    inner = _multiply(prepare(x, gate_up), choices, gate_up, gate_up_bias, tile, x.dtype, activation)
+    if sites and adapters:  # they add before the activation
+        halves = _multiply(prepare(x, gate_up), choices, gate_up, gate_up_bias, tile, x.dtype)
+        gates, values = adapters.add(halves, x, sites.gate_up, choices).chunk(2, dim=1)
+        inner = gate(gates, values, activation)
+    else:
+        inner = _multiply(prepare(x, gate_up), choices, gate_up, gate_up_bias, tile, x.dtype, activation)
     results = _multiply(prepare(inner, down), choices, down, down_bias, tile, x.dtype)
+    if sites and adapters:
+        adapters.add(results, inner, sites.down, choices)
     out, top_k = x.new_empty(x.shape), choices.weights.shape[1]
     grid, sides = tile_rows(*out.shape)
     _sum_choices[grid](results, choices.weights, choices.num_live, out, len(out), TOP_K=top_k, **sides)

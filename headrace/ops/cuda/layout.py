@@ -18,12 +18,13 @@ from headrace.ops.cuda.runs import (
     span,
     sum_before,
 )
-from headrace.ops.table import MAX_DRAFTS, ROTARY_SHIFT, SlotTable
+from headrace.ops.table import ADAPTER, MAX_DRAFTS, ROTARY_SHIFT, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _MAX_DRAFTS = tl.constexpr(MAX_DRAFTS)
 _ROTARY_SHIFT = tl.constexpr(ROTARY_SHIFT)
+_ADAPTER = tl.constexpr(ADAPTER)
 
 
 class Runs(NamedTuple):
@@ -46,6 +47,7 @@ class Layout(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     rotary_positions: Tensor
+    adapters: Tensor
     places: Tensor  # [group, row]: where it is stored in that group's caches, or -1
     previous_places: Tensor  # the same for the position before it
 
@@ -57,7 +59,7 @@ def lay_out(runs: Tensor, table: SlotTable, num_rows: int, only_outputs: bool = 
     layout = Layout(
         Runs(*(runs.new_empty(len(runs)) for _ in Runs._fields)),
         runs.new_empty(1),
-        *(runs.new_empty(num_rows) for _ in range(4)),
+        *(runs.new_empty(num_rows) for _ in range(5)),
         *(runs.new_empty(num_groups, aligned)[:, :num_rows] for _ in range(2)),
     )
     _lay_out[(triton.cdiv(num_rows, span(runs)),)](
@@ -89,6 +91,7 @@ def _lay_out(
     token_ids: tl.tensor,
     positions: tl.tensor,
     rotary_positions: tl.tensor,
+    adapters: tl.tensor,
     places: tl.tensor,
     previous_places: tl.tensor,
     num_rows: tl.tensor,
@@ -131,6 +134,7 @@ def _lay_out(
     tl.store(token_ids + row, tl.where(ahead < 0, known, drafted), exists)
     tl.store(positions + row, position, exists)
     tl.store(rotary_positions + row, position + tl.load(state + _ROTARY_SHIFT, is_live, 0), exists)
+    tl.store(adapters + row, tl.load(state + _ADAPTER, is_live, 0), exists)
 
     is_stored = is_live & (position >= tl.load(run + FIRST_UNWRITTEN))
     for group in tl.static_range(GROUPS):

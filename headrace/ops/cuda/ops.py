@@ -10,10 +10,12 @@ from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.experts import choose_tile, mix
 from headrace.ops.cuda.graphs import Shape
 from headrace.ops.cuda.layout import lay_out
+from headrace.ops.cuda.lora import RowAdapters
 from headrace.ops.cuda.norm import Rows
 from headrace.ops.cuda.packing import Packed
 from headrace.ops.cuda.products import Products
 from headrace.ops.cuda.rows import gather, scatter
+from headrace.ops.lora import ExpertSites, Site
 from headrace.ops.paged import Cache
 from headrace.ops.parts import Activation, DeltaNet, Heads, Router, Stacked
 from headrace.ops.reference.ops import RowCache
@@ -58,6 +60,10 @@ class CudaOps:
     def linear_per_head(self, x: Rows, matrices: Tensor, num_passed: int = 0) -> Rows:
         return Rows(matmul.linear_per_head(x.read(), matrices, num_passed, self._products.tiles(matrices)))
 
+    def add_lora(self, residual: Rows, x: Rows | None, norm: Norm | None, site: Site) -> Rows:
+        inputs = self._layout.token_ids if x is None else x.read(norm)
+        return Rows(self._adapters().add(residual.take(), inputs, site))
+
     def rotate_and_store(self, x: Rows, heads: Heads, cache: Cache | None) -> Rows:
         return Rows(rotary.rotate_and_store(x.read(), heads, cache, self._angles(heads.rotary), self._layout))
 
@@ -83,14 +89,22 @@ class CudaOps:
         return Rows(delta_net.recur(x.read(), net, cache, self._delta_plans[net.width]))
 
     def route(self, x: Rows, norm: Norm | None, router: Router) -> routing.Choices:
-        return routing.route(x.read(norm), router, self._layout.num_live, self._repeatable)
+        add_lora = self._adapters().add if router.site else None
+        return routing.route(x.read(norm), router, self._layout.num_live, self._repeatable, add_lora)
 
     def mix_experts(
-        self, x: Rows, norm: Norm | None, choices: routing.Choices, experts: Experts, activation: Activation
+        self,
+        x: Rows,
+        norm: Norm | None,
+        choices: routing.Choices,
+        experts: Experts,
+        activation: Activation,
+        sites: ExpertSites | None = None,
     ) -> Rows:
         rows = x.read(norm)
         tile = choose_tile(choices, rows.dtype, self._products.tiles(rows))
-        return Rows(mix(rows, choices, experts, activation, tile, self._products.rounds_inputs))
+        rounds_inputs, adapters = self._products.rounds_inputs, self._adapters() if sites else None
+        return Rows(mix(rows, choices, experts, activation, tile, rounds_inputs, sites, adapters))
 
     def save(self, x: Rows, cache: RowCache) -> None:
         scatter(cache.rows, self._layout.places[cache.group], x.read())
@@ -106,6 +120,10 @@ class CudaOps:
 
     def scale(self, residual: Rows, factor: float) -> Rows:
         return residual.times(factor)
+
+    def soft_cap(self, residual: Rows, cap: float) -> Rows:
+        soft_cap(residual.read(), cap)
+        return residual
 
     def gate(self, residual: Rows, by: Rows, activation: Activation) -> Rows:
         return Rows(gate(by.read(), residual.read(), activation))
@@ -136,6 +154,13 @@ class CudaOps:
         longest = table.blocks.shape[2] * BLOCK_SIZE
         self._attention = Attention(self._layout.runs, table, longest, self._repeatable)
         self._known_angles: dict[int, Tensor] = {}
+        self._listed_adapters: RowAdapters | None = None
+
+    def _adapters(self) -> RowAdapters:
+        if self._listed_adapters is None:
+            table, dtype = self._owner.table.adapters, self._owner.backend.adapter_dtype
+            self._listed_adapters = RowAdapters(table, self._layout.adapters, dtype, self._repeatable)
+        return self._listed_adapters
 
     def _angles(self, table: Rotary) -> Tensor:
         if id(table) not in self._known_angles:

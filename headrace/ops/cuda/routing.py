@@ -4,6 +4,7 @@ A pair is one choice of one row, and has the number `row * top_k + rank`. Pairs 
 expert's list by an atomic addition, so the order there varies. No pair's result depends on its place.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.ops.lora import Site
 from headrace.ops.parts import Router
 
 COUNT_STRIDE = tl.constexpr(32)  # a cache line for each expert's count, so that the additions do not queue
@@ -26,7 +28,13 @@ class Choices(NamedTuple):
     num_live: Tensor  # on the device: the rows from there on are padding, and are in no list
 
 
-def route(x: Tensor, router: Router, num_live: Tensor, repeatable: bool) -> Choices:
+def route(
+    x: Tensor,
+    router: Router,
+    num_live: Tensor,
+    repeatable: bool,
+    add_lora: Callable[[Tensor, Tensor, Site], object] | None = None,
+) -> Choices:
     num_rows, num_experts = len(x), router.num_experts
     choices = Choices(
         x.new_empty(num_rows, router.top_k, dtype=torch.float32),
@@ -36,6 +44,8 @@ def route(x: Tensor, router: Router, num_live: Tensor, repeatable: bool) -> Choi
         num_live,
     )
     logits = _partial_logits(x, router, choices.counts, is_split=repeatable or num_rows <= _MOST_FEW_ROWS)
+    if router.site and add_lora:
+        add_lora(logits[0], x, router.site)
     num_groups = router.num_groups if router.top_groups < router.num_groups else 1
     groups, group_lanes = map(triton.next_power_of_2, (num_groups, num_experts // num_groups))
     rows = max(1024 // (groups * group_lanes), 1)

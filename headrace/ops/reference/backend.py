@@ -29,6 +29,10 @@ class ReferenceBackend:
         self.device = TorchDevice(device)
         self.total: Callable[[Tensor], Tensor] = lambda x: x  # over the ranks, where there are several
         self.torch_dtype: torch.dtype = getattr(torch, dtype)
+        self.adapter_dtype = self.torch_dtype
+
+    def for_other_weights(self) -> "ReferenceBackend":
+        return ReferenceBackend("cpu", self.dtype)
 
     def default_cache_bytes(self) -> int:
         return default_cache_bytes(self.device.torch)
@@ -50,7 +54,7 @@ class ReferenceBackend:
     def load_per_head(self, weights: Tensor) -> Tensor:
         return self._copy(weights)
 
-    def load_experts(self, count: int, read: Callable[[int], Expert]) -> Experts:
+    def load_experts(self, count: int, read: Callable[[int], Expert], has_sites: bool = False) -> Experts:
         stacks: list[Any] = []
         for number in range(count):
             expert = read(number)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.ops.lora import ExpertSites
 from headrace.ops.parts import Activation, Router
+from headrace.ops.reference.lora import RowAdapters
 from headrace.ops.reference.weights import Experts, activate, multiply
 
 
@@ -17,8 +19,10 @@ class Choices(NamedTuple):
     weights: Tensor  # float32
 
 
-def route(x: Tensor, router: Router) -> Choices:
+def route(x: Tensor, router: Router, adapters: RowAdapters | None = None) -> Choices:
     logits = functional.linear(x.float(), router.matrix.view(router.num_experts, -1), router.bias)
+    if router.site and adapters:
+        adapters.add(logits, x, router.site)
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
     merits = scores if router.choice_bias is None else scores + router.choice_bias
     if router.top_groups < router.num_groups:
@@ -33,15 +37,28 @@ def route(x: Tensor, router: Router) -> Choices:
     return Choices(experts, weights if router.scales is None else weights * router.scales[experts])
 
 
-def mix(x: Tensor, choices: Choices, experts: Experts, activation: Activation) -> Tensor:
+def mix(
+    x: Tensor,
+    choices: Choices,
+    experts: Experts,
+    activation: Activation,
+    sites: ExpertSites | None = None,
+    adapters: RowAdapters | None = None,
+) -> Tensor:
     results = x.new_zeros(*choices.experts.shape, x.shape[1])
     for number in choices.experts.unique().tolist():
         gate_up_bias, down_bias = (
             None if each is None else each[number] for each in (experts.gate_up_bias, experts.down_bias)
         )
         rows, ranks = (choices.experts == number).nonzero(as_tuple=True)
-        gate, up = multiply(x[rows], experts.gate_up[number], gate_up_bias).chunk(2, dim=1)
-        results[rows, ranks] = multiply(activate(gate, up, activation), experts.down[number], down_bias)
+        gate_up = multiply(x[rows], experts.gate_up[number], gate_up_bias)
+        if sites and adapters:
+            adapters.take(rows).add(gate_up, x[rows], sites.gate_up, number)
+        gate, up = gate_up.chunk(2, dim=1)
+        down = multiply(inner := activate(gate, up, activation), experts.down[number], down_bias)
+        if sites and adapters:
+            adapters.take(rows).add(down, inner, sites.down, number)
+        results[rows, ranks] = down
     return (results * choices.weights[..., None]).sum(1).to(x.dtype)
 
 

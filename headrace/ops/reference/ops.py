@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from headrace.ops.batch import Batch
+from headrace.ops.lora import ExpertSites, Site
 from headrace.ops.paged import Cache, PagedAttention, soft_cap
 from headrace.ops.parts import Activation, DeltaNet, Heads, Router, Stacked
 from headrace.ops.quantized import dense
 from headrace.ops.reference import delta_net
 from headrace.ops.reference.experts import Choices, mix, route
+from headrace.ops.reference.lora import RowAdapters
 from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary, activate, multiply, normalize
 from headrace.ops.table import SlotTable
 
@@ -27,6 +29,7 @@ class ReferenceOps:
     ) -> None:
         self._batch, self._table, self._total, self._dtype = batch, table, total, dtype
         self._paged = PagedAttention(batch, table)
+        self._adapters = RowAdapters(table.adapters, self._paged.adapters, dtype)
         self._places = (self._paged.positions + self._paged.rotary_shifts)[:, None].repeat(1, 3)
         if batch.places is not None:
             self._places[batch.placed_rows] = torch.from_numpy(batch.places).to(self._places)
@@ -61,6 +64,9 @@ class ReferenceOps:
         products = torch.einsum("rhi,hoi->rho", heads[..., num_passed:], matrices)
         return torch.cat([heads[..., :num_passed], products], dim=2).flatten(1)
 
+    def add_lora(self, residual: Tensor, x: Tensor | None, norm: Norm | None, site: Site) -> Tensor:
+        return self._adapters.add(residual, self._paged.token_ids if x is None else normalize(x, norm), site)
+
     def rotate_and_store(self, x: Tensor, heads: Heads, cache: Cache | None) -> Tensor:
         def take(first: int, count: int, norm: Norm | None) -> Tensor:
             part = self.columns(x, first * heads.size, count * heads.size)
@@ -84,12 +90,18 @@ class ReferenceOps:
         return delta_net.recur(x, net, cache, self._batch, self._table)
 
     def route(self, x: Tensor, norm: Norm | None, router: Router) -> Choices:
-        return route(normalize(x, norm), router)
+        return route(normalize(x, norm), router, self._adapters)
 
     def mix_experts(
-        self, x: Tensor, norm: Norm | None, choices: Choices, experts: Experts, activation: Activation
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        choices: Choices,
+        experts: Experts,
+        activation: Activation,
+        sites: ExpertSites | None = None,
     ) -> Tensor:
-        return mix(normalize(x, norm), choices, experts, activation)
+        return mix(normalize(x, norm), choices, experts, activation, sites, self._adapters)
 
     def save(self, x: Tensor, cache: RowCache) -> None:
         self._paged.write(cache.rows, x, cache.group)
@@ -107,6 +119,9 @@ class ReferenceOps:
     def scale(self, residual: Tensor, factor: float) -> Tensor:
         return residual * factor
 
+    def soft_cap(self, residual: Tensor, cap: float) -> Tensor:
+        return soft_cap(residual, cap)
+
     def gate(self, residual: Tensor, by: Tensor, activation: Activation) -> Tensor:
         return activate(by, residual, activation)
 
@@ -120,7 +135,7 @@ class ReferenceOps:
         kept = torch.zeros(self._batch.num_rows, dtype=torch.bool)
         kept[self._batch.output_rows()] = True
         self._paged.keep(kept)
-        self._places = self._places[kept]
+        self._places, self._adapters = self._places[kept], self._adapters.take(kept)
         return tuple(each[kept] for each in rows)
 
     def project_output(self, x: Tensor, norm: Norm, matrix: Matrix | None, cap: float = 0.0) -> Tensor:

@@ -10,11 +10,12 @@ namespace headrace {
 struct MixExpertsOp {
   Rows input, choices, output;
   // Scratch. A row of each has room for `top_k` sorted rows, and `groups` for one more.
-  Rows places, groups, encoded, scales, gated, results;
+  Rows places, pairs, groups, encoded, scales, gated, results;
   Norm norm;
   Matrix gate_up, down;  // of all experts, whose outputs follow each other
   int32_t num_experts, top_k, expert_size;
   Activation activation;
+  Site gate_up_site, down_site;  // with them, `gate_up` is not packed as a gated matrix
 };
 
 // The sorted rows of one expert. They end where the next group's begin.
@@ -32,6 +33,7 @@ class Mixture {
         num_sorted_(pass.num_rows() * op.top_k),
         num_groups_(std::min<long>(op.num_experts, num_sorted_)),
         places_(reinterpret_cast<int32_t*>(op.places.data)),
+        pairs_(reinterpret_cast<int32_t*>(op.pairs.data)),
         groups_(reinterpret_cast<ExpertGroup*>(op.groups.data)) {}
 
   void run() {
@@ -42,11 +44,16 @@ class Mixture {
     pass_.apply_deferred();
     pass_.team.run(1, [&](long) { sort(); });
     pass_.for_each_row([&](long row) { encode_and_copy(row, inputs); });
-    multiply(op_.gate_up, inputs, gated, {false, true, op_.activation, 0.0f});
+    const bool has_sites = op_.gate_up_site.num_segments;
+    multiply(op_.gate_up, inputs, gated, {false, !has_sites, op_.activation, 0.0f});
+    if (has_sites) for_each_pair([&](long row, long expert, long at) { adapt_and_activate(row, expert, gated[at]); });
     pass_.for_each_row([&](long row) {
       for (int i = 0; i < op_.top_k; i++) encode(row, i, gated[place(row, i)], gated.size, Norm{}, op_.down, middle);
     });
     multiply(op_.down, middle, results, {});
+    if (has_sites) {
+      for_each_pair([&](long row, long expert, long at) { add_lora_to_row(pass_, op_.down_site, row, gated[at], {}, results[at], expert); });
+    }
     pass_.for_each_row([&](long row) { add_up(row, results); });
   }
 
@@ -78,7 +85,10 @@ class Mixture {
     }
     std::fill(group, groups_ + num_groups_ + 1, ExpertGroup{0, first, cost});
     for (long row = 0; row < pass_.num_rows(); row++) {
-      for (int i = 0; i < op_.top_k; i++) places_[row * op_.top_k + i] = next[choices(row)[i].expert]++;
+      for (int i = 0; i < op_.top_k; i++) {
+        const int32_t pair = row * op_.top_k + i, place = next[choices(row)[i].expert]++;
+        places_[pair] = place, pairs_[place] = pair;
+      }
     }
   }
 
@@ -122,6 +132,26 @@ class Mixture {
     });
   }
 
+  // Calls body(row, expert, place) in the sorted order, so that an adapter's factors for an expert stay in the cache.
+  template <class Body>
+  void for_each_pair(const Body& body) const {
+    constexpr long kPairsPerTask = 4;
+    pass_.team.run(divide_up(num_sorted_, kPairsPerTask), [&](long task) {
+      for (long at = task * kPairsPerTask; at < std::min((task + 1) * kPairsPerTask, num_sorted_); at++) {
+        const long row = pairs_[at] / op_.top_k;
+        body(row, choices(row)[pairs_[at] % op_.top_k].expert, at);
+      }
+    });
+  }
+
+  // From [gate | up] to their product, in its first half.
+  void adapt_and_activate(long row, long expert, float* halves) const {
+    add_lora_to_row(pass_, op_.gate_up_site, row, op_.input[row], op_.norm, halves, expert);
+    for (int i = 0; i < op_.expert_size; i += kLanes) {
+      store(halves + i, activate(load<Floats>(halves + i), load<Floats>(halves + op_.expert_size + i), op_.activation));
+    }
+  }
+
   void add_up(long row, Rows results) const {
     float* out = op_.output[row];
     for (int i = 0; i < op_.top_k; i++) {
@@ -137,6 +167,7 @@ class Mixture {
   const MixExpertsOp& op_;
   const long num_sorted_, num_groups_;  // the most groups that there can be
   int32_t* const places_;               // of each row's choices among the sorted rows
+  int32_t* const pairs_;                // for each sorted row, its index in `places_`
   ExpertGroup* const groups_;
 };
 

@@ -80,6 +80,8 @@ enum OpKind : int32_t {
   kRoute,
   kMixExperts,
   kRecur,
+  kLora,
+  kCap,
 };
 
 // One operation of a recorded pass. The struct of its arguments is in its kernel's header.
@@ -106,7 +108,7 @@ struct State {
   int32_t has_bias, wants_logprobs;
   uint64_t seed;
   double presence_penalty, frequency_penalty;
-  int32_t rotary_shift, unused;
+  int32_t rotary_shift, adapter;
 
   bool has_penalty() const { return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0; }
 };
@@ -117,9 +119,15 @@ struct Table {
   State* states;
   int32_t *tokens, *drafts, *blocks, *counts;
   float* biases;
-  int64_t tokens_stride, group_stride, blocks_stride, vocab_stride;
+  const int32_t* adapters;
+  int64_t tokens_stride, group_stride, blocks_stride, vocab_stride, adapters_stride;
 
   const int32_t* blocks_of(int group, int slot) const { return blocks + group * group_stride + slot * blocks_stride; }
+
+  const char* adapter_of(int slot) const {
+    const int number = states[slot].adapter;
+    return number ? reinterpret_cast<const char*>(adapters + (number - 1) * adapters_stride) : nullptr;
+  }
 
   int32_t token_at(int slot, int position) const {
     const int ahead = position - states[slot].length;

@@ -7,6 +7,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "lora.h"
 #include "outputs.h"
 #include "per_head.h"
 #include "rotary.h"
@@ -22,12 +23,15 @@ void run_op(Pass& pass, const Op& op) {
     case kInsert:
     case kNormalize:
     case kScale:
+    case kCap:
     case kGate:
       return pass.defer(op);
     case kEmbed:
       return embed<Format>(pass, op.as<EmbedOp>());
     case kLinear:
       return linear<Format>(pass, op.as<LinearOp>());
+    case kLora:
+      return add_lora(pass, op.as<LoraOp>());
     case kRotate:
       return rotate_and_store<Format>(pass, op.as<RotateOp>());
     case kStoreLatent:

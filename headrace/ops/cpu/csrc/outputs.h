@@ -35,7 +35,7 @@ inline void keep_outputs(Pass& pass) {
   pass.apply_deferred();
   auto& rows = pass.own.rows;
   rows.resize(for_each_output(pass.batch, [&](long from, long to) { rows[to] = rows[from]; }));
-  pass.own.attention_plans.clear();
+  pass.forget_plans();
 }
 
 }  // namespace headrace

@@ -14,18 +14,25 @@ class Pass : public Step {
   // Each thread lists the rows for itself, from a table that no task of a pass changes.
   Pass(const Step& step, const Table& table, const Batch& batch) : Step(step), table(table), batch(batch) {
     own.rows.clear();
-    own.attention_plans.clear();
+    forget_plans();
     for (const Run* run = batch.runs; run < batch.runs + batch.num_runs; run++) {
       const int start = table.states[run->slot].length + run->offset;
+      const char* adapter = table.adapter_of(run->slot);
       for (int position = start; position < start + run->count; position++) {
         const bool writes = position >= run->first_unwritten;
-        own.rows.push_back({run->slot, position, table.token_at(run->slot, position), writes, nullptr, nullptr});
+        own.rows.push_back({run->slot, position, table.token_at(run->slot, position), writes, nullptr, nullptr, adapter});
       }
     }
     for (long i = 0; i < batch.num_embedded; i++) {
       own.rows[batch.embedded_rows[i]].embedding = batch.embeddings + i * batch.embedding_size;
     }
     for (long i = 0; i < batch.num_placed; i++) own.rows[batch.placed_rows[i]].place = batch.places + 3 * i;
+  }
+
+  // Whenever the rows change.
+  void forget_plans() {
+    own.attention_plans.clear();
+    own.lora_plan.starts.clear();
   }
 
   long num_rows() const { return static_cast<long>(own.rows.size()); }

@@ -1,8 +1,7 @@
 // Chooses each row's experts, in float32, as ops/reference/experts.py defines it.
 #pragma once
 
-#include "rowwise.h"
-#include "tile.h"
+#include "lora.h"
 
 namespace headrace {
 
@@ -18,6 +17,7 @@ struct RouteOp {
   Norm norm;
   const float *matrix, *bias, *choice_bias, *scales;  // all but the first may be null
   int32_t top_k, sigmoid, num_groups, top_groups, renormalize;
+  Site site;
 };
 
 // Writes the indices of the `count` largest values, best first. They are distinct even among NaNs.
@@ -79,6 +79,7 @@ class Router {
 
   void choose(long row) const {
     float* scores = op_.logits[row];
+    add_lora_to_row(pass_, op_.site, row, op_.input[row], op_.norm, scores);
     op_.sigmoid ? apply_sigmoid(scores) : apply_softmax(scores);
 
     float* merits = pass_.own.floats.reserve(3 * num_experts_);

@@ -83,6 +83,16 @@ inline void scale(const ScaleOp& op, long row) {
   for (int i = 0; i < op.output.size; i += kLanes) store(out + i, load<Floats>(out + i) * op.factor);
 }
 
+struct CapOp {
+  Rows output;
+  float cap;
+};
+
+inline void cap(const CapOp& op, long row) {
+  float* out = op.output[row];
+  for (int i = 0; i < op.output.size; i += kLanes) store(out + i, soft_cap(load<Floats>(out + i), op.cap));
+}
+
 struct GateOp {
   Rows by, output;
   Activation activation;
@@ -101,6 +111,7 @@ inline void gate(const GateOp& op, long row) {
   if (op.kind == kInsert) insert_embedding(*this, op.as<InsertOp>(), row);
   if (op.kind == kNormalize) normalize(*this, op.as<NormalizeOp>(), row);
   if (op.kind == kScale) scale(op.as<ScaleOp>(), row);
+  if (op.kind == kCap) cap(op.as<CapOp>(), row);
   if (op.kind == kGate) gate(op.as<GateOp>(), row);
 }
 

@@ -34,6 +34,7 @@ struct Row {
   bool writes;             // false where the cache already holds this token
   const float* embedding;  // its row of the batch's embeddings, or null
   const int32_t* place;    // its three rotary positions, or null
+  const char* adapter;     // or null
 };
 
 // How attention cuts the rows into tasks. Layers that are alike share one.
@@ -44,12 +45,18 @@ struct AttentionPlan {
   std::vector<int> starts;  // of each task's rows in `order`, then the end
 };
 
+// The same for the rows that have an adapter. It has no `starts` until it is made.
+struct LoraPlan {
+  std::vector<int> order, starts;
+};
+
 // What a thread keeps from one call to the next. A task may use `floats` and `halves` as it likes.
 struct alignas(64) Workspace {
   Scratch<float> floats;
   Scratch<uint16_t> halves;
   std::vector<Row> rows;
   std::vector<AttentionPlan> attention_plans;
+  LoraPlan lora_plan;
   std::vector<int> output_ends, first_rows;
   bool uses_amx = false;
 };

@@ -1,0 +1,1 @@
+"""LoRA adapters: PEFT's files, where a model takes them, and their way onto a device."""
