@@ -66,16 +66,19 @@ class GatewayActor:
         embedder: DeploymentHandle | None,
         listen: bool,
         reranker: DeploymentHandle | None = None,
+        manager: DeploymentHandle | None = None,
+        cluster_id: str = "",
     ) -> None:
         await download_for_gateway(settings)
 
-        gateway = self._gateway = Gateway(settings, call_router := RouterCaller(router))
+        gateway = self._gateway = Gateway(settings, call_router := RouterCaller(router), cluster_id)
+        self._following = asyncio.create_task(gateway.models.follow(), context=contextvars.Context())
         self._reporting = asyncio.create_task(
             _report_errors(gateway, call_router), context=contextvars.Context()
         )
         embeddings = Embeddings(gateway, None if embedder is None else partial(_encode, embedder))
         reranking = None if reranker is None else Reranking(settings, partial(_encode, reranker))
-        self._app = create_app(gateway, embeddings, reranking)
+        self._app = create_app(gateway, embeddings, reranking, manager and partial(_manage, manager))
         self._drain = Drain(self._app)
         self._direct = with_headers(self._drain, settings)
         if listen:  # Serve's proxy costs several times what the gateway itself does for each event
@@ -144,6 +147,18 @@ async def _encode(encoder: DeploymentHandle, inputs: list[EncoderInput]) -> Any:
     if isinstance(rows, Exception):
         raise rows
     return rows
+
+
+async def _manage(manager: DeploymentHandle, method: str, *arguments: Any) -> Any:
+    try:
+        answer = await manager.call.remote(method, *arguments)
+    except (RayError, RayServeException) as error:
+        raise UnavailableError(
+            "The manager failed. /v1/cluster shows whether the change was made."
+        ) from error
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
 
 
 async def _report_errors(gateway: Gateway, call_router: RouterCaller) -> None:

@@ -1,84 +1,142 @@
 """A replica as a Serve deployment."""
 
+import asyncio
 import gc
 import logging
 from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
+from headrace.actors.depot import Pieces, write_pieces
 from headrace.actors.downloads import download_for_replica
 from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
-from headrace.models.overrides import with_overrides
-from headrace.protocol.errors import UnavailableError
+from headrace.protocol.cluster import START_PATIENCE_S
+from headrace.protocol.errors import StartupError, UnavailableError
+from headrace.protocol.registry import MAIN_MODEL, Files, pool_id
 from headrace.settings import Settings
+from headrace.streams.registry import StoredRegistry
 from headrace.streams.store import Store
+
+if TYPE_CHECKING:
+    from headrace.engine.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
 
 class ReplicaActor:
-    async def __init__(self, settings: Settings, cluster_id: str) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, cluster_id: str, model: str = MAIN_MODEL) -> None:  # type: ignore[misc]
+        """`settings` are the model's own, and `model` is its key."""
         team = self._team = Team() if settings.tensor_parallel > 1 else None
         if team:
             await team.share_gpus()  # first, since checking a config imports torch
         await download_for_replica(settings)
         gc.disable()  # collections would only slow the imports, and so a restart
         # Imported here, so that the processes that only deploy this class do not load torch.
-        import torch
-
-        from headrace.engine.config import EngineConfig, gpu_defaults
         from headrace.engine.engine import Engine
-        from headrace.replica.intake import Intake
-        from headrace.replica.preparation import Preparation, load_image_encoder
-        from headrace.replica.worker import Worker
+        from headrace.replica.starting import start_replica
+        from headrace.replica.weights import ModelFiles
         from headrace.text.loading import load_text
 
-        folder = fetch_model(settings.model, code=settings.trust_remote_code, revision=settings.revision)
-        folder = with_overrides(folder, settings.hf_overrides)
-        device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
-        if ray.get_gpu_ids() and device == "cpu":
-            logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")
-        stated = settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
-        if device == "cuda":
-            memory_bytes = torch.cuda.get_device_properties(0).total_memory * settings.num_gpus
-            stated = gpu_defaults(memory_bytes) | stated
-        config = EngineConfig(**{"device": device, **stated})
-        self._id = serve.get_replica_context().replica_id.unique_id
-        node = ray.get_runtime_context().get_node_id()
+        self._id, self._pool = serve.get_replica_context().replica_id.unique_id, pool_id(cluster_id, model)
         store = self._store = Store(settings.keyspace())
-        self._cluster_id = cluster_id
+        folder = fetch_model(settings.model, code=settings.trust_remote_code, revision=settings.revision)
+        files = ModelFiles(
+            model, folder, settings.hf_overrides, _engine_config(settings), partial(_fetch, model)
+        )
         text = load_text(
-            folder,
+            files.first_folder,
             settings.model_name,
             settings.tokenizer,
             settings.chat_template,
             settings.tool_call_parser,
             settings.reasoning_parser,
         )
-        encoder = load_image_encoder(folder, text, config)
-        engine = Engine(folder, config, team.start(folder, config) if team else None)
-        preparation = Preparation(engine, text.tokenizer, text.end_token_ids, encoder)
-        self._worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, self._id, node)
-        self._intake = Intake(self._worker, store, self._id)
+        self._replica = await start_replica(
+            files,
+            text,
+            lambda folder, config: Engine(folder, config, team.start(folder, config) if team else None),
+            store,
+            StoredRegistry(store.redis, cluster_id) if model or settings.has_manager else None,
+            cluster_id,
+            self._id,
+            ray.get_runtime_context().get_node_id(),
+        )
         if team:
-            team.watch(self._worker.crash)
+            team.watch(self._replica.worker.crash)
         gc.freeze()  # or a full collection walks torch's and Ray's objects while streams wait
         gc.enable()
 
     async def watch(self, *, target: str) -> bool:
         if target != self._id:
             return False
-        await self._intake.watch()
+        await self._replica.intake.watch()
         return True
+
+    async def ping(self) -> None:
+        """Its caller waits for a replica to be up."""
+
+    async def follow(self) -> str | None:
+        """Returns why it cannot, if so."""
+        assert self._replica.follower
+        return await self._replica.follower.follow()
+
+    async def check_adapter(self, files: Files, pieces: Pieces | None) -> str | None:
+        """Returns why it does not fit, if so."""
+        assert self._replica.follower and self._replica.follower.adapters
+        try:
+            await self._replica.follower.adapters.check(
+                files, lambda _, folder: write_pieces(files, pieces, folder)
+            )
+        except StartupError as error:
+            return error.message
+        return None
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve's autoscaler hears only from the replicas, so they pass the router's figure on."""
         with suppress(UnavailableError):
-            if (demand := await self._store.demand(self._cluster_id)) is not None:
+            if (demand := await self._store.demand(self._pool)) is not None:
                 return {"demand": demand}
         return {}
 
     async def check_health(self) -> None:
-        self._intake.check_health()
+        self._replica.check_health()
+
+
+def _engine_config(settings: Settings) -> "EngineConfig":
+    import torch
+
+    from headrace.engine.config import EngineConfig, gpu_defaults
+
+    device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+    if ray.get_gpu_ids() and device == "cpu":
+        logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")
+    stated = settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
+    if device == "cuda":
+        memory_bytes = torch.cuda.get_device_properties(0).total_memory * settings.num_gpus
+        stated = gpu_defaults(memory_bytes) | stated
+    return EngineConfig(**{"device": device, **stated})
+
+
+async def _fetch(model: str, files: Files, folder: Path) -> None:
+    """From the manager, which is in the main application."""
+    own = serve.get_replica_context().app_name
+    try:
+        async with asyncio.timeout(START_PATIENCE_S):
+            manager = await asyncio.to_thread(_manager_of, own.rpartition("+")[0] if model else own)
+            pieces = await manager.pieces.remote(files.key)
+    except (RayError, RayServeException, TimeoutError, KeyError):
+        pieces = None
+    await write_pieces(files, pieces, folder)
+
+
+@cache
+def _manager_of(application: str) -> DeploymentHandle:
+    return serve.get_deployment_handle("manager", application)

@@ -1,7 +1,9 @@
-"""Builds the Serve application: gateway, router, replicas, and an embedder and a reranker if asked for."""
+"""Builds the Serve application: gateway, router, replicas, and whichever other actors are asked for."""
 
+import secrets
 from hashlib import blake2b
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,31 +12,16 @@ from ray.serve import Application
 
 from headrace.actors.embedder import EmbedderActor, RerankerActor
 from headrace.actors.gateway import GatewayActor
-from headrace.actors.replica import ReplicaActor
-from headrace.deploy.autoscaling import autoscaling
+from headrace.actors.manager import ManagerActor
+from headrace.deploy.launcher import Launcher
 from headrace.deploy.preflight import check_redis
-from headrace.deploy.resources import Share, promised_nodes, replica_share
+from headrace.deploy.replicas import ASIDE, COMMON, bind_replicas
+from headrace.deploy.resources import live_nodes, plan_shares
 from headrace.protocol.cluster import CONTROL_VERSION
 from headrace.protocol.errors import StartupError
 from headrace.router.actor import RouterActor
 from headrace.router.pin import pinning
 from headrace.settings import Settings, load_settings
-
-_COMMON: dict[str, Any] = {
-    "logging_config": {"enable_access_log": False},
-    "health_check_period_s": 3,
-    "graceful_shutdown_wait_loop_s": 0.5,
-}
-# Our actors never block their event loop, so Serve's extra threads would only add hops to each call.
-_ENVIRONMENT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-    "TOKENIZERS_PARALLELISM": "false",
-    # Or a call to a dead node fails only after one to two seconds, which its stream would wait.
-    "RAY_timeout_ms_task_wait_for_death_info": "0",
-}
-_UNLIMITED = 100_000  # the router's queue is the bound
 
 _OF_THE_MODEL = {
     "model",
@@ -49,12 +36,13 @@ _OF_THE_MODEL = {
 }
 
 
-def live_nodes() -> list[dict[str, float]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
 def _cluster_id(settings: Settings) -> str:
-    """The same after a redeploy that keeps the model, so that the new router can use the old replicas."""
+    """The same after a redeploy that keeps the model, so that the new router can use the old replicas.
+
+    A cluster with a registry gets a new one each time, and so starts again from its settings.
+    """
+    if settings.has_manager:
+        return secrets.token_hex(8)
     facts = ray.get_runtime_context().get_session_name(), settings.model_dump_json(include=_OF_THE_MODEL)
     return blake2b(repr((version("headrace"), CONTROL_VERSION, *facts)).encode(), digest_size=8).hexdigest()
 
@@ -62,13 +50,7 @@ def _cluster_id(settings: Settings) -> str:
 def _count_routers(num_replicas: int) -> int:
     """A second stands by where streams have another node to move to."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Labels"].get("headrace/role") != "head"]
-    return min(2, num_replicas, max(len(nodes), 1))
-
-
-def _placement(share: Share, num_ranks: int) -> dict[str, Any]:
-    bundle = {"CPU": share.num_cpus} | ({"GPU": share.num_gpus} if share.num_gpus else {})
-    group = {"placement_group_bundles": [bundle] * num_ranks, "placement_group_strategy": "STRICT_PACK"}
-    return group if num_ranks > 1 else {}
+    return max(min(2, num_replicas, len(nodes)), 1)
 
 
 def app(arguments: dict[str, Any]) -> Application:
@@ -80,56 +62,53 @@ def app(arguments: dict[str, Any]) -> Application:
             "Serve's proxy listens beyond loopback: set `api_key`, or `allow_unauthenticated`."
         )
     check_redis(settings, may_be_away=True)
-    return build(settings, nodes=promised_nodes(settings, live_nodes()))
+    return build(settings, may_grow=True)
 
 
 def build(
-    settings: Settings, listen: bool = False, nodes: list[dict[str, float]] | None = None
+    settings: Settings, listen: bool = False, may_grow: bool = False, directory: Path | None = None
 ) -> Application:
-    """With `listen`, the gateways run on the caller's node and listen on the settings' host and port."""
-    share = replica_share(settings, nodes or live_nodes())
-    settings = settings.model_copy(update={"threads": share.threads})
-    cluster_id = _cluster_id(settings)
-    light: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
-    aside = light | {"label_selector": {"headrace/role": "!head"}}
-    here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
-    scales = settings.max_replicas is not None
-    count = {"autoscaling_config": autoscaling(settings)} if scales else {"num_replicas": share.replicas}
+    """With `listen`, the gateways run on the caller's node and listen on the settings' host and port.
 
-    replicas = serve.deployment(
-        ReplicaActor,
-        name="replica",
-        max_ongoing_requests=_UNLIMITED,
-        request_router_config=pinning(),
-        **count,
-        ray_actor_options=light | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
-        **_placement(share, settings.tensor_parallel),
-        **_COMMON,
-    ).bind(settings, cluster_id)
-    routers = settings.routers or _count_routers(share.replicas)
+    With `may_grow`, nodes are added for replicas that find none. Relative paths start at `directory`.
+    """
+    share, *_ = shares = plan_shares(settings, live_nodes(), may_grow)
+    cluster_id = _cluster_id(settings)
+    here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if listen else {}
+
+    replicas = bind_replicas(settings, share, cluster_id)
+    routers = settings.routers or _count_routers(sum(each.replicas for each in shares))
     router = serve.deployment(
         RouterActor,
         name="router",
-        max_ongoing_requests=_UNLIMITED,
         num_replicas=routers,
         **({"max_replicas_per_node": 1, "request_router_config": pinning()} if routers > 1 else {}),
-        ray_actor_options=aside,
-        **_COMMON,
+        ray_actor_options=ASIDE,
+        **COMMON,
     ).bind(settings, cluster_id, replicas)
-    encoding = serve.deployment(max_ongoing_requests=_UNLIMITED, ray_actor_options=aside, **_COMMON)
+    encoding, with_threads = (
+        serve.deployment(ray_actor_options=ASIDE, **COMMON),
+        settings.model_copy(update={"threads": share.threads}),
+    )
     embedder = (
-        encoding(EmbedderActor).options(name="embedder").bind(settings) if settings.embedding_model else None
+        encoding(EmbedderActor).options(name="embedder").bind(with_threads)
+        if settings.embedding_model
+        else None
     )
     reranker = (
-        encoding(RerankerActor).options(name="reranker").bind(settings) if settings.rerank_model else None
+        encoding(RerankerActor).options(name="reranker").bind(with_threads) if settings.rerank_model else None
     )
+    manager = None
+    if settings.has_manager:  # beside the gateways, where the caller's paths are
+        launcher = Launcher(settings, cluster_id, may_grow, directory or Path.cwd())
+        managing = serve.deployment(ManagerActor, name="manager", ray_actor_options=ASIDE | here, **COMMON)
+        manager = managing.bind(settings, cluster_id, launcher, router, replicas)
     return serve.deployment(
         GatewayActor,
         name="gateway",
-        max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,  # an OpenAI client cannot attach again
         num_replicas=settings.gateways,
         **({"max_replicas_per_node": 1} if settings.gateways > 1 and not listen else {}),
-        ray_actor_options=aside | here,
-        **_COMMON,
-    ).bind(settings, router, embedder, listen, reranker)
+        ray_actor_options=ASIDE | here,
+        **COMMON,
+    ).bind(settings, router, embedder, listen, reranker, manager, cluster_id)

@@ -10,13 +10,14 @@ from headrace.settings import Settings
 
 def follow_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     demands = (context.aggregated_metrics or {}).get("demand", {}).values()
-    wanted = max(math.ceil(max(demands)), 1) if demands else context.target_num_replicas
-    return wanted, {}
+    least = 1 if context.total_num_requests else 0  # a replica may be reading weights
+    wanted = max(math.ceil(max(demands)), least) if demands else context.target_num_replicas
+    return max(wanted, context.config.min_replicas), {}
 
 
 def autoscaling(settings: Settings) -> AutoscalingConfig:
     return AutoscalingConfig(
-        min_replicas=settings.replicas or 1,
+        min_replicas=settings.least_replicas,
         max_replicas=settings.max_replicas,
         upscale_delay_s=settings.scale_up_delay_s,
         downscale_delay_s=settings.scale_down_delay_s,

@@ -72,7 +72,8 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
         api_key = settings.all_keys[0].get_secret_value() if settings.all_keys else None
-        client = stack.enter_context(Client(url, api_key=api_key))
+        admin_key = settings.admin_key.get_secret_value() if settings.admin_key else None
+        client = stack.enter_context(Client(url, api_key=api_key, admin_key=admin_key))
         cluster = Cluster(url, client, folder, None if settings.redis_url else redis_socket(folder), driver)
         _await_replicas(cluster, num_replicas)
         yield cluster

@@ -1,7 +1,7 @@
 """The child process that starts Redis and Ray, deploys, and cleans up when its parent says so or dies.
 
 It reads its settings as one line of JSON, and then orders: `drain`, and `stop` or `detach`.
-It writes lines of JSON to the descriptor in its argument.
+It writes lines of JSON to the descriptor in its first argument. The second is its parent's working directory.
 """
 
 import json
@@ -21,7 +21,7 @@ from pydantic import SecretStr
 from headrace.deploy.environment import QUIET_RAY
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import keep_redis_running, redis_socket
-from headrace.deploy.resources import check_free, replica_share
+from headrace.deploy.resources import check_free, live_nodes, plan_shares
 from headrace.protocol.cluster import application_name
 from headrace.protocol.errors import HeadraceError, StartupError
 from headrace.settings import Settings
@@ -31,10 +31,10 @@ if TYPE_CHECKING:
 
 
 class Driver:
-    def __init__(self, settings: Settings, folder: Path, status: IO[str]) -> None:
-        self._settings, self._folder, self._status = settings, folder, status
+    def __init__(self, settings: Settings, folder: Path, status: IO[str], directory: Path) -> None:
+        self._settings, self._folder, self._status, self._directory = settings, folder, status, directory
         self._name = application_name(settings.namespace)
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
         self._told_to_drain, self._telling = threading.Event(), threading.Lock()
         self._watch: RayWatch | None = None
 
@@ -85,24 +85,23 @@ class Driver:
         if settings.address:
             _join_ray(settings, has_own_redis)
         else:
-            _start_ray()
+            _start_ray(settings)
         from headrace.deploy.liveness import RayWatch
 
         self._watch = RayWatch(lambda cause: self._tell(error=cause))
 
     def _deploy(self) -> int:
         """Returns the number of replicas."""
-        from ray import serve
-
-        from headrace.deploy.application import build, live_nodes
+        from headrace.deploy.application import build
+        from headrace.deploy.removal import delete_application
         from headrace.deploy.rollout import roll_out
 
-        application = build(self._settings, listen=True)
+        application = build(self._settings, listen=True, directory=self._directory)
         if self._settings.address:
-            self._undo.append(lambda: serve.delete(self._name))
+            self._undo.append(lambda: delete_application(self._name))
         self._tell(deploying=f"Loading {self._settings.model_name}")
         roll_out(application, self._name)
-        return replica_share(self._settings, live_nodes()).replicas
+        return sum(share.replicas for share in plan_shares(self._settings, live_nodes()))
 
     def _await_the_end(self) -> None:
         from ray import serve
@@ -116,7 +115,7 @@ class Driver:
         self._tell(ended="drained")
 
 
-def _start_ray() -> None:
+def _start_ray(settings: Settings) -> None:
     import ray
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
@@ -126,8 +125,10 @@ def _start_ray() -> None:
         num_gpus=0 if version("torch").endswith("+cpu") else None,
         include_dashboard=False,
         log_to_driver=False,
-        object_store_memory=256 << 20,
+        object_store_memory=None if settings.has_manager else 256 << 20,  # a manager keeps weights there
     )
+    if settings.models:
+        check_free(settings, live_nodes(), ray.cluster_resources())
 
 
 def _join_ray(settings: Settings, has_own_redis: bool) -> None:
@@ -135,7 +136,6 @@ def _join_ray(settings: Settings, has_own_redis: bool) -> None:
     from ray import serve
 
     from headrace.client.over_ray import join_ray
-    from headrace.deploy.application import live_nodes
 
     assert settings.address
     join_ray(settings.address, log_to_driver=False)
@@ -163,7 +163,7 @@ def _explain(error: BaseException) -> str:
 def main() -> None:
     status = open(int(sys.argv[1]), "w", buffering=1)  # noqa: SIM115
     os.set_inheritable(status.fileno(), False)
-    Driver(Settings(**json.loads(sys.stdin.readline())), Path.cwd(), status).run()
+    Driver(Settings(**json.loads(sys.stdin.readline())), Path.cwd(), status, Path(sys.argv[2])).run()
 
 
 if __name__ == "__main__":

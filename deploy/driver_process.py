@@ -35,7 +35,7 @@ class DriverProcess:
         self._status = open(reading)  # noqa: SIM115
         with open(writing, "w"), self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "headrace.deploy.driver", str(writing)],
+                [sys.executable, "-P", "-m", "headrace.deploy.driver", str(writing), os.getcwd()],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from headrace.actors.checks import check_configs
+from headrace.model_entries import own_settings
 from headrace.models.files import fetch_model, fetch_tokenizer
 from headrace.models.kinds import check_kind
+from headrace.models.lora.files import fetch_adapter
 from headrace.models.pooling import read_pooling
 from headrace.models.retrying import retry_download
 from headrace.protocol.errors import StartupError
@@ -18,12 +21,27 @@ _DOWNLOAD_ATTEMPTS = 4  # few, since somebody waits, who may have no network at 
 
 
 def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settings:
-    changes = {"served_model_name": settings.model_name}
+    nodes_fetch = bool(settings.address)  # each node of an existing cluster downloads its own copy
+    changes = _locate(settings, progress, nodes_fetch)
+    entries = [locate_entry(settings, entry, progress, nodes_fetch) for entry in settings.models]
+    return settings.model_copy(update=changes | {"models": entries})
+
+
+def locate_entry(
+    settings: Settings, entry: dict[str, Any], progress: Callable[[str], None], nodes_fetch: bool
+) -> dict[str, Any]:
+    """Of an added model."""
+    own = settings.of_entry(entry).model_copy(update={"embedding_model": None, "rerank_model": None})
+    return own_settings(entry) | _locate(own, progress, nodes_fetch)
+
+
+def _locate(settings: Settings, progress: Callable[[str], None], nodes_fetch: bool) -> dict[str, Any]:
+    """The settings that change."""
+    changes: dict[str, Any] = {"served_model_name": settings.model_name}
     folders: dict[str, Path] = {}
 
     def is_fetched_by_nodes(source: str) -> bool:
-        """Each node of an existing cluster downloads its own copy."""
-        return bool(settings.address) and not Path(source).expanduser().exists()
+        return nodes_fetch and not Path(source).expanduser().exists()
 
     def locate(name: str, weights: bool = False) -> Path:
         source: str = getattr(settings, name)
@@ -62,9 +80,20 @@ def locate_models(settings: Settings, progress: Callable[[str], None]) -> Settin
         # Relatives may name their reserved tokens differently, which only costs a wrong guess.
         if len(own.items() & drafts.items()) < 0.99 * len(own):
             raise StartupError(f"--draft-model {settings.draft_model} does not have the model's vocabulary.")
+    if settings.lora_modules:
+        changes["lora_modules"] = {
+            name: _locate_adapter(name, path) for name, path in settings.lora_modules.items()
+        }
     check_configs(settings, folders)
     # Last, so that no refusal waits for weights.
     for name in ("model", "embedding_model", "rerank_model", "draft_model"):
         if (source := getattr(settings, name)) and not is_fetched_by_nodes(source):
             locate(name, weights=True)
-    return settings.model_copy(update=changes)
+    return changes
+
+
+def _locate_adapter(name: str, source: str) -> str:
+    try:
+        return str(fetch_adapter(source))
+    except StartupError as error:
+        raise StartupError(f"--lora-modules {name}: {error.message}") from None

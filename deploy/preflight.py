@@ -15,7 +15,9 @@ logger = logging.getLogger(__name__)
 
 
 def check_ranks(settings: Settings) -> None:
-    if settings.tensor_parallel > 1 and settings.backend in ("cpu", "transformers"):
+    if any(
+        each.tensor_parallel > 1 and each.backend in ("cpu", "transformers") for each in settings.all_models()
+    ):
         raise StartupError("--tensor-parallel needs the cuda or the reference back end.")
 
 

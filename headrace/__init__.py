@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.protocol.errors import (
     AuthenticationError,
+    ForbiddenError,
     HeadraceError,
     InvalidRequestError,
     NotFoundError,
@@ -37,6 +38,7 @@ __all__ = [
     "AuthenticationError",
     "Client",
     "FanOut",
+    "ForbiddenError",
     "HeadraceError",
     "InvalidRequestError",
     "Job",

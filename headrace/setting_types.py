@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, JsonValue, SecretStr
 from pydantic_core import from_json
 from pydantic_settings import NoDecode
 
+from headrace.protocol.admin import Name, Source
 from headrace.protocol.options import Options
 
 
@@ -21,6 +22,7 @@ def _from_json(value: Any) -> Any:
 _FROM_JSON = BeforeValidator(_from_json)
 JsonOptions = Annotated[Options, NoDecode, _FROM_JSON]
 JsonObject = Annotated[dict[str, JsonValue], NoDecode, _FROM_JSON]
+JsonObjects = Annotated[list[dict[str, JsonValue]], NoDecode, _FROM_JSON]
 _SPLIT = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
 Hosts = Annotated[list[str], NoDecode, _SPLIT]
 
@@ -41,6 +43,29 @@ def _origin(text: str) -> str:
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_json_or_split)]
 Origins = Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, BeforeValidator(_json_or_split)]
+
+
+def _named_paths(value: Any) -> Any:
+    """vLLM's forms: each is name=path, or an object with a `name` and a `path`."""
+    if isinstance(value, str):
+        value = _from_json(value) if value.lstrip().startswith(("[", "{")) else value.split(",")
+    if isinstance(value, dict) and not {"name", "path"} <= value.keys():
+        return value
+    paths = {}
+    for each in value if isinstance(value, list) else [value]:
+        each = _from_json(each) if str(each).lstrip().startswith("{") else each
+        name, path = (
+            (each.get("name"), each.get("path")) if isinstance(each, dict) else str(each).partition("=")[::2]
+        )
+        if not (isinstance(name, str) and isinstance(path, str) and name.strip() and path.strip()):
+            raise ValueError("must be name=path for each adapter")
+        if name.strip() in paths:
+            raise ValueError(f"has the name {name.strip()!r} twice")
+        paths[name.strip()] = path.strip()
+    return paths
+
+
+NamedPaths = Annotated[dict[Name, Source], NoDecode, BeforeValidator(_named_paths)]
 
 
 def _fits_a_header(key: SecretStr) -> SecretStr:

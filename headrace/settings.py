@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import Field, SecretStr, ValidationError, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
+from headrace.model_entries import OF_ONE_MODEL, own_settings, spelled_plainly, with_entries
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.errors import StartupError
 from headrace.protocol.fields import explain
@@ -19,10 +20,12 @@ from headrace.setting_types import (
     Dtype,
     Hosts,
     JsonObject,
+    JsonObjects,
     JsonOptions,
     Key,
     Keys,
     KvCacheDtype,
+    NamedPaths,
     Names,
     Origins,
 )
@@ -64,6 +67,16 @@ class Settings(BaseSettings):
     """A smaller model with the same vocabulary, to guess tokens for `speculative` requests."""
     mtp: bool = False
     """Guesses tokens with the model's own multi-token prediction head. Requests then speculate by default."""
+    models: JsonObjects = Field(default_factory=list)
+    """More models behind the same address, as JSON: each has a `model` and any settings of its own."""
+    enable_lora: bool = False
+    """Lets the model take LoRA adapters, which a request picks by `model`."""
+    lora_modules: NamedPaths = Field(default_factory=dict)
+    """Adapters to load at start, each as name=path. It implies --enable-lora."""
+    max_loras: int | None = Field(None, ge=1, le=256)
+    """The adapters on each replica's device at once. Default: 16, or what an eighth of the memory holds."""
+    max_lora_rank: int = Field(64, ge=1, le=512)
+    """The highest rank of an adapter. Each of those places has room for it."""
     embedding_model: str | None = None
     """The model behind /v1/embeddings. Default: the served one."""
     served_embedding_model_name: str | None = None
@@ -74,8 +87,8 @@ class Settings(BaseSettings):
     """Its name in requests and replies. Default: the value of --rerank-model."""
     allowed_media_domains: Hosts = Field(default_factory=list)
     """Hosts that image URLs may point to, separated by commas. Default: data: URLs only."""
-    replicas: int | None = Field(None, ge=1)
-    """Copies of the model. Default: as many as the GPUs hold, or else one."""
+    replicas: int | None = Field(None, ge=0)
+    """Copies of the model; 0 needs --max-replicas. Default: one, or for a lone model what the GPUs hold."""
     max_replicas: int | None = Field(None, ge=1)
     """Scales with the load, from --replicas (or one) up to this."""
     scale_up_delay_s: float = Field(5, ge=0, allow_inf_nan=False)
@@ -102,6 +115,8 @@ class Settings(BaseSettings):
     """A bearer token that every route but /health and /ready asks for."""
     api_keys: Keys = Field(default_factory=list)
     """More keys, separated by commas. Each has its own streams, cache and share of the queue."""
+    admin_key: Key | None = None
+    """A bearer token for the routes that change models, adapters and weights. Without it, they are closed."""
     allow_unauthenticated: bool = False
     """Listen beyond loopback without an API key."""
     allowed_origins: Origins = Field(default_factory=list)
@@ -179,6 +194,29 @@ class Settings(BaseSettings):
     def _has_a_range(self) -> Self:
         if self.max_replicas and self.max_replicas < (self.replicas or 1):
             raise ValueError("have `max_replicas` below `replicas`")
+        if self.replicas == 0 and not self.max_replicas:
+            raise ValueError("have `replicas: 0`, which needs `max_replicas`")
+        return self
+
+    @model_validator(mode="after")
+    def _keeps_the_admin_key_apart(self) -> Self:
+        if self.admin_key in self.all_keys:
+            raise ValueError("have an `admin_key` that is also an API key")
+        return self
+
+    @model_validator(mode="after")
+    def _names_each_model_once(self) -> Self:
+        if self.lora_modules:
+            self.enable_lora = True
+        try:
+            names = [name for each in self.all_models() for name in (each.model_name, *each.lora_modules)]
+        except StartupError as error:
+            raise ValueError(f"have a fault in `models`: {error.message.removesuffix('.')}") from None
+        encoders = self.embedding_model_name, self.rerank_model_name
+        if taken := [
+            name for index, name in enumerate(names) if index and name in (*names[:index], *encoders)
+        ]:
+            raise ValueError(f"give two models the name {taken[0]!r}; set `served_model_name`")
         return self
 
     @model_validator(mode="after")
@@ -203,10 +241,48 @@ class Settings(BaseSettings):
     def rerank_model_name(self) -> str | None:
         return self.rerank_model and (self.served_rerank_model_name or self.rerank_model)
 
+    @property
+    def least_replicas(self) -> int:
+        return 1 if self.replicas is None else self.replicas
+
+    @property
+    def scales_to_zero(self) -> bool:
+        return self.replicas == 0
+
+    @property
+    def has_manager(self) -> bool:
+        """And so a registry."""
+        return bool(self.admin_key or self.enable_lora or self.models)
+
+    def all_models(self) -> list["Settings"]:
+        """The main one first."""
+        return [self, *map(self.of_entry, self.models)]
+
+    def of_entry(self, entry: dict[str, Any]) -> "Settings":
+        """The settings of an added model. Raises StartupError."""
+        shared: dict[str, Any] = {
+            name: value for name, value in self if name not in (*OF_ONE_MODEL, "models")
+        }
+        shared["replicas"] = 1
+        try:
+            return _WithoutVariables(**shared | own_settings(entry))
+        except ValidationError as error:
+            raise StartupError(f"For {entry['model']!r:.200}, {explain(error, 'the settings')[0]}") from None
+
     def keyspace(self) -> Keyspace:
         if self.redis_url is None:
             raise StartupError("This deployment needs `redis_url`.")
         return Keyspace(self.redis_url.get_secret_value(), self.namespace, self.stream_ttl_s)
+
+
+class _WithoutVariables(Settings):
+    """The variables are the main model's."""
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, **others: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
 
 
 def load_settings(config: Path | str | None = None, **given: Any) -> Settings:
@@ -215,11 +291,13 @@ def load_settings(config: Path | str | None = None, **given: Any) -> Settings:
     The arguments and the file may also use vLLM's names.
     """
     try:
-        stated = Settings(**from_vllm({name: value for name, value in given.items() if value is not None}))
-        if config is None:
-            return stated
-        saved = from_vllm(_read_config(Path(config)))
-        return Settings(**saved | {name: getattr(stated, name) for name in stated.model_fields_set})
+        stated = from_vllm({name: value for name, value in given.items() if value is not None})
+        stated = EnvSettingsSource(Settings)() | stated
+        saved = {} if config is None else from_vllm(_read_config(Path(config)))
+        merged = saved | stated
+        if "models" in merged:
+            merged |= with_entries(merged, Settings.model_fields)
+        return Settings(**merged)
     except ValidationError as error:
         raise StartupError(f"Setting {explain(error, 'the settings')[0]}") from None
 
@@ -236,6 +314,4 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}.") from None
     if not isinstance(content or {}, dict):
         raise StartupError(f"{path} must hold `setting: value` lines.")
-    return {
-        str(name).replace("-", "_"): value for name, value in (content or {}).items() if value is not None
-    }
+    return spelled_plainly(content or {})

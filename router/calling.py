@@ -18,14 +18,15 @@ _ATTEMPT_S = 3  # a router whose node has lost power closes no connection
 
 
 class RouterCaller:
-    """Every call can be repeated, and is."""
+    """Every call can be repeated, and is. With `is_patient`, each outlasts a restart of the router."""
 
-    def __init__(self, router: DeploymentHandle) -> None:
+    def __init__(self, router: DeploymentHandle, is_patient: bool = False) -> None:
         self._method, self._leader = router.call, ""
+        self._patience_s = RESTART_S if is_patient else _USUAL_PATIENCE_S
 
     async def __call__(self, method: str, *arguments: Any) -> Any:
         try:
-            async with asyncio.timeout(_PATIENCE_S.get(method, _USUAL_PATIENCE_S)):
+            async with asyncio.timeout(_PATIENCE_S.get(method, self._patience_s)):
                 answer = await self._ask_leader(method, arguments)
         except (TimeoutError, RayError, RayServeException) as error:
             self._leader = ""

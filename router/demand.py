@@ -1,9 +1,34 @@
-"""How many replicas the present load would fill. The autoscaler follows this."""
+"""Each model's load, and how many replicas that would fill. The autoscaler follows this."""
 
-from headrace.protocol.cluster import ReplicaStatus
+from collections import Counter, defaultdict
+
+from headrace.protocol.cluster import ModelLoad, ReplicaStatus
+from headrace.protocol.registry import MAIN_MODEL
+from headrace.router.dispatcher import Dispatcher
 
 _FULL = 0.8  # of the places, or of the KV cache
 _WAIT_S = 5.0  # for which prompts may queue
+
+
+def model_loads(dispatcher: Dispatcher) -> dict[str, ModelLoad]:
+    roster, loads = dispatcher.roster, {}
+    replicas, backlogs = defaultdict(list), Counter[str]()
+    for member in roster.ready():
+        replicas[member.status.model].append(member.status)
+    for queue in dispatcher.queues.values():
+        backlogs[queue.model] += queue.num_tokens
+    infos = roster.models()
+    for model in {MAIN_MODEL, *infos, *(key for key, each in dispatcher.counts.items() if each.num_open)}:
+        counts = dispatcher.counts[model]
+        loads[model] = ModelLoad(
+            info=infos.get(model),
+            queued=counts.num_open - counts.running.total(),
+            open=counts.num_open,
+            places=roster.places[model],
+            demand=demand(replicas[model], counts.num_open, backlogs[model], roster.max_num_seqs(model)),
+            keys_in_use=tuple(counts.users),
+        )
+    return loads
 
 
 def demand(replicas: list[ReplicaStatus], num_open: int, backlog_tokens: int, max_num_seqs: float) -> float:

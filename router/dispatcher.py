@@ -3,14 +3,14 @@
 import asyncio
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
 from headrace.protocol.cluster import Order, Report, Ticket
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, QueueFullError, UnavailableError
 from headrace.protocol.tally import Tally
-from headrace.router.demand import demand
+from headrace.router.counts import Counts
 from headrace.router.fairness import choose_swaps
 from headrace.router.links import Links, Watch
 from headrace.router.policy import Policy
@@ -35,14 +35,13 @@ class Dispatcher:
         self.queues: defaultdict[str, Queue] = defaultdict(Queue)  # by fingerprint
         self.suspects: set[Entry] = set()  # of those that are placed
         self.ended: list[str] = []  # whose leases are still to be removed
-        self._num_open: Counter[tuple[str, bool]] = Counter()  # by tenant, and whether they are bulk
-        self._num_running: Counter[str] = Counter()  # by tenant
+        self.counts: defaultdict[str, Counts] = defaultdict(Counts)  # by model
         self._store, self._max_queued = store, max_queued
         self._is_due, self._not_before = False, 0.0
 
     @property
     def num_queued(self) -> int:
-        return len(self.open) - self._num_running.total()
+        return len(self.open) - sum(each.running.total() for each in self.counts.values())
 
     def submit(self, tickets: list[Ticket]) -> None:
         """One request's, whose streams are stored. Submitting them again starts nothing twice."""
@@ -58,7 +57,7 @@ class Dispatcher:
         """`member` may be running it already."""
         ticket = entry.ticket
         self.open[ticket.stream_id] = entry
-        self._num_open[ticket.tenant, ticket.is_bulk] += 1
+        self.counts[ticket.model].count(ticket, 1)
         if math.isfinite(ticket.deadline):
             self.tasks.spawn(self._time_out(entry))
         if member:
@@ -111,8 +110,8 @@ class Dispatcher:
             waiting = queue.by_tenant()
             if policy.has_room(is_bulk=False):  # only bulk streams are short of places
                 waiting = {tenant: (e for e in each if e.ticket.is_bulk) for tenant, each in waiting.items()}
-            fewest = min(map(self._num_running.__getitem__, waiting))
-            if max(self._num_running.values(), default=0) < fewest + 2:
+            num_running = self.counts[queue.model].running
+            if max(num_running.values(), default=0) < min(map(num_running.__getitem__, waiting)) + 2:
                 continue
             members = [each for each in self.roster.ready() if each.policy is policy]
             running = (entry for each in members for entry in each.entries.values())
@@ -138,10 +137,6 @@ class Dispatcher:
         self.queues[entry.ticket.fingerprint].remove(entry)
         self.tasks.spawn(self._fail(entry, code, message))
 
-    def demand(self) -> float:
-        backlog = sum(queue.num_tokens for queue in self.queues.values())
-        return demand(self.roster.statuses(), len(self.open), backlog, self.roster.max_num_seqs)
-
     def dispatch_soon(self) -> None:
         """Once for all that happens meanwhile."""
         if not self._is_due and any(self.queues.values()):
@@ -161,7 +156,7 @@ class Dispatcher:
         """Whether each stream that it tried found a place."""
         with_bulk, placed = policy.has_room(is_bulk=True), []
         misses = Misses()
-        turns = queue.in_turn(self._num_running, with_bulk, misses.given_up)
+        turns = queue.in_turn(self.counts[queue.model].running, with_bulk, misses.given_up)
         while policy.has_room(with_bulk) and (entry := next(turns, None)):
             if misses.foretell(entry.ticket):
                 continue
@@ -179,24 +174,27 @@ class Dispatcher:
 
     def _check_room(self, tickets: list[Ticket]) -> None:
         """Each tenant has one bound for bulk streams and one for others, so none gets another refused."""
-        if not self.roster.num_places and not self.roster.ready():
+        first, roster = tickets[0], self.roster
+        if not roster.places[first.model]:
+            roster.ready()  # which takes in Serve's news
+        if not ((places := roster.places[first.model]) or first.may_wait):
             raise UnavailableError("No replica is ready.")
-        room, count = self.roster.num_places + self._max_queued, len(tickets)
+        room, count = (places or int(roster.max_num_seqs(first.model))) + self._max_queued, len(tickets)
         if count > room:
             raise InvalidRequestError(f"The request has {count} streams; this cluster holds {room}.", "n")
-        num_open = self._num_open[tickets[0].tenant, tickets[0].is_bulk]
+        num_open = self.counts[first.model].open[first.tenant, first.is_bulk]
         if num_open + count > room:
             raise QueueFullError(
                 f"The queue has no room for {count} more: {num_open} streams are open, "
                 f"and --max-queued-streams is {self._max_queued}."
             )
-        if not self.roster.serves(tickets[0].fingerprint):
+        if places and not roster.serves(first.fingerprint):
             raise UnavailableError("The model has just changed. Try again.", code="model_changed")
 
     def _forget(self, entry: Entry, has_ended: bool) -> None:
         """If it is still open, its lease runs out and it is adopted."""
         del self.open[entry.ticket.stream_id]
-        self._num_open[entry.ticket.tenant, entry.ticket.is_bulk] -= 1
+        self.counts[entry.ticket.model].count(entry.ticket, -1)
         if has_ended:
             self.ended.append(entry.ticket.stream_id)
 
@@ -208,7 +206,7 @@ class Dispatcher:
         # From the clock, so that it is also above the turns of assignments that a dead router had under way.
         entry.turn = max(entry.turn + 1, time.time_ns() // 1000)
         entry.replica, entry.tokens_at_start, member.entries[ticket.stream_id] = member.view.id, None, entry
-        self._num_running[ticket.tenant] += 1
+        self.counts[ticket.model].running[ticket.tenant] += 1
         if ticket.suspicion:
             self.suspects.add(entry)
         self.links.assign(member, entry)
@@ -217,7 +215,7 @@ class Dispatcher:
         del member.entries[entry.ticket.stream_id]
         member.policy.close(entry.ticket, member.view)
         entry.replica = None
-        self._num_running[entry.ticket.tenant] -= 1
+        self.counts[entry.ticket.model].running[entry.ticket.tenant] -= 1
         self.suspects.discard(entry)
         self.links.settle(entry)
 

@@ -26,7 +26,7 @@ class PinningRouter(RequestRouter):  # type: ignore[misc]
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        membership.serving = {each.replica_id.unique_id for each in replicas}
+        membership.serving[self._deployment_id.app_name] = {each.replica_id.unique_id for each in replicas}
 
 
 def pinning() -> RequestRouterConfig:

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import Ticket
+from headrace.router.adapters import AdapterIndex
 from headrace.router.index import PrefixIndex, checkpoints, last_checkpoint
-from headrace.router.pool import Pool
+from headrace.router.pool import STREAM_COST, Pool
 from headrace.router.ranking import Ranking
 from headrace.router.view import ReplicaView
 
@@ -18,6 +19,7 @@ from headrace.router.view import ReplicaView
 # streams and evicts what they might have reused.
 UNCACHED_WEIGHT = 16
 MOVE_WEIGHT, MOVE_COST = 8, 256  # the same for a context key, whose later turns will use the new copy
+ADAPTER_COST = 8 * STREAM_COST  # of loading one, which also takes another's place
 MAX_CANDIDATES = 12  # that one search compares with the longest prefix's holder
 
 
@@ -25,7 +27,7 @@ class Policy:
     """For the replicas of one model."""
 
     def __init__(self, max_keys: int = 100_000, block_size: int = BLOCK_SIZE) -> None:
-        self._pool, self._index = Pool(), PrefixIndex()
+        self._pool, self._index, self.adapters = Pool(), PrefixIndex(), AdapterIndex()
         self._homes: OrderedDict[str, ReplicaView] = OrderedDict()  # by context, least recent first
         # By a prefix's last checkpoint: the uncached tokens sent to its holders since it was last copied.
         self._attracted_tokens: OrderedDict[bytes, int] = OrderedDict()
@@ -43,6 +45,7 @@ class Policy:
     def drop(self, view: ReplicaView) -> None:
         """It is gone for good. Its streams may still be closed."""
         self._index.drop(view)
+        self.adapters.drop(view)
         self._pool.drop(view)
 
     def update(
@@ -78,7 +81,7 @@ class Policy:
         if home is not None and home.bit & pool.active:
             return self._stay_or_move(ticket, home, free, waited_s)
         # Its later turns will follow, so balance counts for more than this turn's prefix.
-        lightest = pool.by_keys.lowest(pool.by_load.lowest(free))
+        lightest = pool.by_keys.lowest(pool.by_load.lowest(self._with_adapter(ticket, free)))
         return self._by_prefix(ticket, lightest, lightest, waited_s)
 
     def outcome(self, ticket: Ticket, view: ReplicaView) -> str:
@@ -95,6 +98,7 @@ class Policy:
         uncached = max(ticket.num_tokens - depth * self._block_size, 0)
         self._index.open(view, ticket.block_hashes)
         self._count_attracted(ticket.block_hashes, depth, uncached)
+        self.adapters.count(view, ticket.adapter, 1)
         view.count(ticket, 1)
         view.pending_tokens += uncached
         view.placed_tokens += uncached
@@ -110,6 +114,7 @@ class Policy:
 
     def close(self, ticket: Ticket, view: ReplicaView) -> None:
         self._index.close(view, ticket.block_hashes)
+        self.adapters.count(view, ticket.adapter, -1)
         view.count(ticket, -1)
         self._pool.refresh(view)
 
@@ -133,6 +138,16 @@ class Policy:
             home.num_keys -= 1
             self._pool.by_keys.set(home.bit, home.num_keys)
         return home
+
+    def _with_adapter(self, ticket: Ticket, free: int) -> int:
+        """Those that hold its adapter, unless they are much busier than another. Otherwise, all."""
+        if not ticket.adapter or not (holders := self.adapters.holders(ticket.adapter) & free):
+            return free
+        loads = self._pool.by_load
+        least_of_holders, least = (
+            loads.value(self._pool.lowest(loads, mask).bit) for mask in (holders, free)
+        )
+        return holders if least_of_holders <= least + ADAPTER_COST else free
 
     def _count_attracted(self, hashes: list[bytes], depth: int, uncached: int) -> None:
         attracted = self._attracted_tokens
@@ -158,9 +173,13 @@ class Policy:
         """`free` are those of `among` that have room."""
         pool, index, hashes = self._pool, self._index, ticket.block_hashes
         depth = index.depth(hashes, among)
-        attracted = self._attracted_tokens.get(last_checkpoint(hashes, depth), 0) if depth else 0
-        # Without the second test, a common system prompt would leave other replicas' caches unused.
-        if not depth or attracted > UNCACHED_WEIGHT * depth * self._block_size:
+        if not depth:
+            return pool.lowest(pool.by_load, self._with_adapter(ticket, free))
+        # Without this, a common system prompt would leave other replicas' caches unused.
+        if (
+            self._attracted_tokens.get(last_checkpoint(hashes, depth), 0)
+            > UNCACHED_WEIGHT * depth * self._block_size
+        ):
             return pool.lowest(pool.by_load, free)
         holders = index.holders(hashes, depth) & among
         holder = pool.lowest(pool.by_load, holders & free or holders)

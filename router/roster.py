@@ -1,6 +1,7 @@
 """The replicas that the router knows of, from their reports."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ _SUSPENSION_S = 0.2
 _DOUBTFUL_S = 1.5  # of silence, after which a replica gets no more streams
 _DRAIN_S = 10.0  # that streams get to finish on a replica that is leaving; Serve allows it twice that
 _FORGET_S = 600.0
+_USUAL_MAX_NUM_SEQS = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -40,29 +42,34 @@ class Roster:
         self.members: dict[str, Member] = {}
         self.policies: dict[str, Policy] = {}  # by fingerprint
         self.fingerprints: dict[str, str] = {}  # what each fingerprint or alias stands for
-        self.num_places = 0  # of the replicas that are ready
+        self.places: Counter[str] = Counter()  # by model, of the replicas that are ready
         self._ready: dict[Policy, dict[str, int]] = {}  # each one's places, by its id
-        self._model: ModelInfo | None = None
-        self._max_num_seqs = 64  # until a replica reports
+        self._num_ready: Counter[str] = Counter()  # by model
+        self._models: dict[str, ModelInfo] = {}
+        self._max_num_seqs: dict[str, int] = {}  # by model, from its latest report
         self._timeout_s, self._is_serving, self._make_policy = timeout_s, is_serving, make_policy
 
-    @property
-    def model(self) -> ModelInfo | None:
-        """That of the newest replica that is ready, or of the last one that was."""
-        if ready := self.ready():
-            self._model = ready[-1].model
-        return self._model
+    def models(self) -> dict[str, ModelInfo]:
+        """By key: that of the newest replica that is up, or of the last one that was."""
+        self._models |= {each.status.model: each.model for each in (*self.resting(), *self.ready())}
+        return self._models
 
-    @property
-    def max_num_seqs(self) -> float:
-        """The mean of the replicas that are ready. While none is, that of the latest report."""
-        count = sum(map(len, self._ready.values()))
-        return self.num_places / count if count else self._max_num_seqs
+    def forget(self, model: str) -> None:
+        """It was removed. Another may take its name."""
+        for member in [each for each in self.members.values() if each.status.model == model]:
+            member.silent_s = max(member.silent_s, self._timeout_s)
+            self._classify(member)
+        self._models.pop(model, None)
+
+    def max_num_seqs(self, model: str) -> float:
+        """The mean of its replicas that are ready. While none is, that of the latest report."""
+        count = self._num_ready[model]
+        return self.places[model] / count if count else self._max_num_seqs.get(model, _USUAL_MAX_NUM_SEQS)
 
     def update(self, report: Report) -> Member:
         status, is_whole = report.status, report.contexts is not None
         member = self.members.get(status.id) or self._enrol(report)
-        member.status, member.silent_s, self._max_num_seqs = status, 0.0, status.max_num_seqs
+        member.status, member.silent_s, self._max_num_seqs[status.model] = status, 0.0, status.max_num_seqs
         if member.suspended_until and time.monotonic() >= member.suspended_until:
             member.suspended_until = 0.0
         member.is_stale = not is_whole and (member.is_stale or report.number != member.next_report)
@@ -73,6 +80,7 @@ class Roster:
         )
         load = status.max_num_seqs + status.draining, status.pending_tokens, status.prompt_tokens_per_s
         member.policy.update(member.view, *load, stored, evicted, is_whole)
+        member.policy.adapters.update(member.view, status.adapters)
         member.policy.remember(report.contexts or (), member.view)
         self._classify(member)
         return member
@@ -108,8 +116,10 @@ class Roster:
                 self._classify(member)
         return [each for name, each in self.members.items() if name in self._ready[each.policy]]
 
-    def statuses(self) -> list[ReplicaStatus]:
-        return [member.status for member in self.ready()]
+    def resting(self) -> list[Member]:
+        return [
+            each for each in self.members.values() if each.status.state != "serving" and self._is_up(each)
+        ]
 
     def _enrol(self, report: Report) -> Member:
         status, model = report.status, report.model
@@ -121,15 +131,21 @@ class Roster:
         return self.members[status.id]
 
     def _is_ready(self, member: Member) -> bool:
+        return member.status.state == "serving" and self._is_up(member)
+
+    def _is_up(self, member: Member) -> bool:
         is_heard = member.silent_s < self._timeout_s / 2 and not member.suspended_until
         return is_heard and self._is_serving(member.view.id)
 
     def _classify(self, member: Member) -> None:
-        ready, view = self._ready[member.policy], member.view
-        self.num_places -= ready.pop(view.id, 0)
+        ready, view, model = self._ready[member.policy], member.view, member.status.model
+        if view.id in ready:
+            self.places[model] -= ready.pop(view.id)
+            self._num_ready[model] -= 1
         if self._is_ready(member):
             ready[view.id] = member.status.max_num_seqs
-            self.num_places += ready[view.id]
+            self.places[model] += ready[view.id]
+            self._num_ready[model] += 1
         if view.id in ready and member.silent_s < _DOUBTFUL_S:
             member.policy.add(view)
         else:

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from headrace.protocol.cluster import Order, Report
+from headrace.protocol.cluster import START_PATIENCE_S, Order, Report
 from headrace.protocol.errors import UnavailableError
+from headrace.protocol.registry import pool_id
 from headrace.router.adoption import Adoption
+from headrace.router.demand import model_loads
 from headrace.router.dispatcher import Dispatcher
 from headrace.streams.store import Store
 
@@ -23,7 +26,7 @@ _MOST_ASKED = 8  # for a whole report at once: Redis would cut the subscriber of
 
 
 class Supervisor:
-    """`patience_s` is how long streams wait while there is no replica at all."""
+    """`patience_s` is how long streams wait if their model has no replica. `start_replica` asks for one."""
 
     def __init__(
         self,
@@ -32,12 +35,13 @@ class Supervisor:
         cluster_id: str,
         router_id: str,
         beat_s: float,
-        patience_s: float = 300.0,
+        patience_s: float = START_PATIENCE_S,
+        start_replica: Callable[[str], None] = lambda model: None,
     ) -> None:
         self._dispatcher, self._roster, self._store = dispatcher, dispatcher.roster, store
         self._cluster_id, self._id, self._beat_s, self._patience_s = cluster_id, router_id, beat_s, patience_s
         self.leader = router_id  # for all it knows
-        self._adoption = Adoption(dispatcher, store)
+        self._adoption, self._start_replica = Adoption(dispatcher, store), start_replica
         self._asked: set[str] = set()  # for a whole report, since the last beat
         self._unserved: Counter[str] = Counter()  # beats, by fingerprint
         self._task = dispatcher.tasks.spawn(self._run())
@@ -111,8 +115,11 @@ class Supervisor:
             held = [*dispatcher.open, *self._adoption.underway] if renews else []
             self._adoption.begin(await self._store.lease(held, ended))
         if self.leader == self._id and renews:
+            demands = {
+                pool_id(self._cluster_id, key): each.demand for key, each in model_loads(dispatcher).items()
+            }
             with suppress(UnavailableError):  # a full Redis refuses it
-                await self._store.set_demand(self._cluster_id, dispatcher.demand())
+                await self._store.set_demands(demands)
         await self._acquit()
 
     def _fail_unserved(self) -> None:
@@ -120,7 +127,9 @@ class Supervisor:
         unserved = [name for name, queue in dispatcher.queues.items() if queue and not roster.serves(name)]
         self._unserved = Counter({name: self._unserved[name] + 1 for name in unserved})
         for name, num_beats in self._unserved.items():
-            if roster.num_places and num_beats * self._beat_s > min(_MODEL_PATIENCE_S, self._patience_s):
+            if not (places := roster.places[dispatcher.queues[name].model]):
+                self._start_replica(dispatcher.queues[name].model)
+            if places and num_beats * self._beat_s > min(_MODEL_PATIENCE_S, self._patience_s):
                 fault = "model_changed", "It was submitted to another model."
             elif num_beats * self._beat_s > self._patience_s:
                 fault = "unavailable", "No replica has come back to run it."

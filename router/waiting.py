@@ -89,6 +89,7 @@ class Queue:
         self._lines: OrderedDict[str, _Line] = OrderedDict()  # by tenant, least recently served first
         self._requests: dict[str, dict[str, Entry]] = {}  # by request, then by stream
         self._count = 0
+        self.model = ""  # the key of its streams' model
 
     def __len__(self) -> int:
         return self._count
@@ -114,7 +115,7 @@ class Queue:
     def add(self, entry: Entry, first: bool = False) -> None:
         ticket = entry.ticket
         self._requests.setdefault(ticket.request_id, {})[ticket.stream_id] = entry
-        self._count += 1
+        self._count, self.model = self._count + 1, ticket.model
         if ticket.tenant not in self._lines:
             self._lines[ticket.tenant] = _Line()
         self._lines[ticket.tenant].add(entry, first)

@@ -40,9 +40,8 @@ def pytest_collection_modifyitems(items):
     """One worker runs all the tests that share a cluster, or a module's fixtures. The longest go first."""
     items.sort(key=lambda item: item.path.stem not in ("test_chaos", "test_ray_cluster", "test_manifests"))
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else item.path.stem)
-        )
+        shared = (name for name in ("cluster", "changing") if name in item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,19 @@ from headrace.protocol.spec import StreamSpec
 
 MODEL = "smollm"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ADMIN_ROUTES = [
+    ("POST", "/v1/load_lora_adapter"),
+    ("POST", "/v1/unload_lora_adapter"),
+    ("POST", "/update_weights_from_disk"),
+    ("POST", "/v1/weight_uploads"),
+    ("POST", "/v1/weight_uploads/a/0"),
+    ("POST", "/update_weights_from_upload"),
+    ("POST", "/sleep"),
+    ("POST", "/wake_up"),
+    ("GET", "/is_sleeping"),
+    ("POST", "/v1/models"),
+    ("DELETE", "/v1/models/other"),
+]
 
 
 def make_spec(**fields):

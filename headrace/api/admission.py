@@ -16,7 +16,7 @@ from headrace.api.prompts import Prompts, check_ids
 from headrace.api.tenants import new_stream_id, scoped, tenant
 from headrace.models.files import read_json
 from headrace.protocol.cluster import ModelInfo
-from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError
+from headrace.protocol.errors import InvalidRequestError, StartupError
 from headrace.protocol.fields import MAX_STREAMS, explain
 from headrace.protocol.options import Options
 from headrace.protocol.queries import EmbeddingRequest
@@ -70,6 +70,7 @@ class Admission:
             settings.tool_call_parser,
             settings.reasoning_parser,
         )
+        self.folder = folder
         self.prompts = Prompts(self.text, settings.max_prompt_ratio)
         self.compiler = Compiler(self.text)
         self._settings = settings
@@ -101,9 +102,6 @@ class Admission:
 
     def _screen(self, request: Request) -> list[str]:
         """The checks that come before any image is fetched. Returns the images' URLs."""
-        if request.model and request.model != self._settings.model_name:
-            message = f"This cluster serves {self._settings.model_name!r}, not {request.model[:200]!r}."
-            raise NotFoundError(message, "model", "model_not_found")
         if (count := request.num_streams) > MAX_STREAMS:
             raise InvalidRequestError(
                 f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"

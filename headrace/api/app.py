@@ -1,8 +1,6 @@
 """The ASGI app: the routes, their errors and the API key."""
 
 import asyncio
-import os
-from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
@@ -11,6 +9,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from headrace.api.admin_routes import Call, admin_routes
 from headrace.api.anthropic.routes import anthropic_routes
 from headrace.api.batches.batch_routes import batch_routes
 from headrace.api.batches.file_routes import file_routes
@@ -21,6 +20,7 @@ from headrace.api.gateway import Gateway
 from headrace.api.metrics import render
 from headrace.api.openai_routes import openai_routes
 from headrace.api.openapi import describe
+from headrace.api.overview import overview
 from headrace.api.request_log import LogRequests, note
 from headrace.api.reranking import Reranking, rerank_routes
 from headrace.api.responses.routes import response_routes
@@ -31,6 +31,7 @@ from headrace.api.tokenizer_routes import tokenizer_routes
 from headrace.api.uploads import BudgetUploads
 from headrace.api.wire import error_response
 from headrace.protocol.errors import HeadraceError, UnavailableError
+from headrace.protocol.registry import MAIN_MODEL
 
 _CONSOLE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -38,25 +39,31 @@ _CONSOLE_POLICY = (
 )
 
 
-def create_app(gateway: Gateway, embeddings: Embeddings, reranking: Reranking | None = None) -> FastAPI:
+def create_app(
+    gateway: Gateway,
+    embeddings: Embeddings,
+    reranking: Reranking | None = None,
+    call_manager: Call | None = None,
+) -> FastAPI:
     app = FastAPI(title="Headrace", openapi_url=None)
-    catalog = Catalog(gateway, embeddings, reranking)
+    catalog = Catalog(gateway, embeddings.embedder, reranking)
     routers = (
         openai_routes(gateway, embeddings),
         response_routes(gateway),
         anthropic_routes(gateway),
         rerank_routes(reranking),
-        model_routes(gateway, catalog),
+        model_routes(catalog),
         tokenizer_routes(gateway, catalog),
         stream_routes(gateway),
     )
     runner = app.state.batch_runner = Runner(gateway.settings, gateway.store.redis, routers, gateway.places)
-    for router in (*routers, file_routes(runner.files, gateway.settings), batch_routes(runner)):
+    admin = admin_routes(gateway, call_manager)  # not a shortcut, which would skip its check of the key
+    for router in (*routers, admin, file_routes(runner.files, gateway.settings), batch_routes(runner)):
         app.include_router(router)
     app.add_middleware(Shortcut, routers=routers, handlers=app.exception_handlers)
     app.add_middleware(BudgetUploads, size=gateway.settings.request_memory_mib << 20)
     if gateway.tenants:
-        app.add_middleware(RequireKey, tenants=gateway.tenants)
+        app.add_middleware(RequireKey, tenants=gateway.tenants, exempt=admin.routes)
     app.add_middleware(LogRequests)
 
     @app.get("/", include_in_schema=False)
@@ -70,7 +77,7 @@ def create_app(gateway: Gateway, embeddings: Embeddings, reranking: Reranking | 
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        facts = gateway.settings.model_name, await gateway.state(), await gateway.tallies()
+        facts = await overview(gateway), await gateway.tallies()
         return Response(await asyncio.to_thread(render, *facts), media_type="text/plain; version=0.0.4")
 
     @app.get("/health")
@@ -80,16 +87,17 @@ def create_app(gateway: Gateway, embeddings: Embeddings, reranking: Reranking | 
     @app.get("/ready")
     async def ready() -> dict[str, str]:
         await gateway.store.ping()
-        if not (await gateway.state()).replicas:
+        records, state = await gateway.models.records(), await gateway.state()
+        may_have_none = gateway.settings.scales_to_zero or records[MAIN_MODEL].state == "asleep"
+        if not (
+            state.replicas or state.resting or may_have_none
+        ):  # a resting model still needs its admin routes
             raise UnavailableError("No replica is ready.")
         return {"status": "ready"}
 
     @app.get("/v1/cluster")
     async def cluster() -> dict[str, Any]:
-        state = asdict(await gateway.state())
-        model = {"name": gateway.settings.model_name, **(state["model"] or {})}
-        own = {"gateway": {"pid": os.getpid()}, "namespace": gateway.settings.namespace}
-        return state | {"model": model} | own
+        return await overview(gateway)
 
     @app.exception_handler(HeadraceError)
     async def refuse(http: Request, error: HeadraceError) -> Response:

@@ -26,7 +26,7 @@ async def read_body(http: fastapi.Request, kind: type[AnyBody]) -> tuple[AnyBody
     """The request and its size in bytes."""
     declared = http.headers.get("content-length", "")
     body = await current_upload.get().read(int(declared) if declared.isdecimal() else 0)
-    return await offload(len(body), _parse, body, kind), len(body)
+    return await offload(len(body), parse_body, body, kind), len(body)
 
 
 async def read_request(http: fastapi.Request, kind: type[Routed]) -> tuple[Routed, int]:
@@ -44,7 +44,7 @@ def key_in_header(http: fastapi.Request, name: str) -> str:
     return key
 
 
-def _parse(body: bytes, kind: type[AnyBody]) -> AnyBody:
+def parse_body(body: bytes, kind: type[AnyBody]) -> AnyBody:
     check_json_size(body)
     try:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))

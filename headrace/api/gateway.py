@@ -9,15 +9,13 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any
 
-from headrace.api.admission import Admission
+from headrace.api.models import Models, Served
 from headrace.api.offload import offload
 from headrace.api.request_log import note
 from headrace.api.tenants import Tenants, scoped
-from headrace.models.files import fetch_model
-from headrace.models.overrides import with_overrides
 from headrace.protocol.batching import Batcher
 from headrace.protocol.blocks import context_of
-from headrace.protocol.cluster import ClusterState, ModelInfo, Ticket, make_tickets
+from headrace.protocol.cluster import ClusterState, Ticket, make_tickets
 from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableError
 from headrace.protocol.events import Event, is_last
 from headrace.protocol.requests import Request, StreamRequest
@@ -25,49 +23,47 @@ from headrace.protocol.spec import StreamSpec
 from headrace.settings import Settings
 from headrace.streams.reader import Reader
 from headrace.streams.records import Kept
+from headrace.streams.registry import StoredRegistry
 from headrace.streams.store import Store
+
+_FRESH_S = 0.2  # for which a look at the registry holds. The manager waits for longer after a change
 
 
 class Gateway:
-    """`call_router(method, *arguments)` calls the router actor."""
+    """`call_router(method, *arguments)` calls the router actor. A cluster with a registry gives its id."""
 
-    def __init__(self, settings: Settings, call_router: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, settings: Settings, call_router: Callable[..., Awaitable[Any]], cluster_id: str = ""
+    ) -> None:
         self.settings = settings
         self.tenants = Tenants(settings)
         self.started = int(time.time())
         self.store = Store(settings.keyspace())
         self.reader = Reader(self.store, self.store.subscriber())
-        folder = fetch_model(settings.model, weights=False, revision=settings.revision)
-        self.folder = with_overrides(folder, settings.hf_overrides)
-        self.admission = Admission(settings, self.folder)
-        self.tokenizer = self.admission.text.tokenizer
+        stored = StoredRegistry(self.store.redis, cluster_id) if settings.has_manager else None
+        self.models = Models(
+            settings, stored, partial(call_router, "state"), partial(call_router, "start_replica")
+        )
         self._call_router = call_router
         self._submit: Batcher[list[Ticket], None] = Batcher(partial(call_router, "submit"))
         self._withdraw: Batcher[list[str], None] = Batcher(self._withdraw_all)
-        self._model: ModelInfo | None = None
         self._cleanups: set[asyncio.Task[None]] = set()
 
     async def state(self) -> ClusterState:
         state: ClusterState = await self._call_router("state")
-        self._model = state.model or self._model
+        self.models.note(state)
         return state
 
     async def places(self) -> int:
         """The streams that all the replicas can run at once."""
         return int((await self.state()).router["places"])
 
-    async def tallies(self) -> dict[str, dict[str, float]]:
+    async def tallies(self) -> dict[str, tuple[str, dict[str, float]]]:
         return dict(await self._call_router("tallies"))
-
-    async def model(self) -> ModelInfo:
-        model = self._model or (await self.state()).model
-        if model is None:
-            raise UnavailableError("The model is still loading.")
-        return model
 
     async def submit(self, request: StreamRequest, size: int) -> list[str]:
         """The ids of its streams, which outlive the call. `size` is the request's, in bytes."""
-        specs, tickets = await self.admit(request, size)
+        _, specs, tickets = await self.admit(request, size)
         ids = [spec.id for spec in specs]
         if request.idempotency_key:
             digest = blake2b(request.model_dump_json(exclude_none=True).encode()).hexdigest()
@@ -78,7 +74,7 @@ class Gateway:
                 if (await self.store.read(ids[0], after=0, count=1)).events:
                     return ids
             specs = [replace(spec, id=stream_id) for spec, stream_id in zip(specs, ids, strict=True)]
-            tickets = await asyncio.to_thread(make_tickets, specs)
+            tickets = await asyncio.to_thread(make_tickets, specs, tickets[0].may_wait)
         await self._send(specs, tickets, is_repeat)
         return ids
 
@@ -111,9 +107,36 @@ class Gateway:
         with suppress(UnavailableError):  # a router that misses this finds them ended when their turn comes
             await self._withdraw(stream_ids)
 
-    async def admit(self, request: Request, size: int) -> tuple[list[StreamSpec], list[Ticket]]:
-        specs = await self.admission.admit(request, size, await self.model())
-        return specs, await offload(size, make_tickets, specs)
+    async def admit(self, request: Request, size: int) -> tuple[Served, list[StreamSpec], list[Ticket]]:
+        began, served = time.monotonic(), await self.find_serving(request.model)
+        specs = await served.model.admission.admit(request, size, await self.models.info(served.model))
+        if time.monotonic() - began > _FRESH_S:
+            before, served = served.model, await self.find_serving(request.model)
+            if served.model is not before:
+                raise UnavailableError("The model has just changed. Try again.", code="model_changed")
+        return served, *await self.bind(served, specs, size)
+
+    async def find_serving(self, name: str | None) -> Served:
+        served = await self.models.find(name)
+        if served.record.state != "serving":
+            raise UnavailableError(f"{served.name!r} is asleep until /wake_up.", code="model_asleep")
+        return served
+
+    async def bind(
+        self, served: Served, specs: list[StreamSpec], size: int
+    ) -> tuple[list[StreamSpec], list[Ticket]]:
+        """Gives new streams the weights and the adapter that they will end on."""
+        if served.revision:
+            record, version = served.record, served.record.weight_version if self.settings.admin_key else ""
+            keys: dict[str, Any] = {
+                "model": served.model.key,
+                "weights": record.weights,
+                "adapter": served.adapter,
+            }
+            specs = [
+                replace(each, **keys, revision=served.revision, weight_version=version) for each in specs
+            ]
+        return specs, await offload(size, make_tickets, specs, served.model.settings.scales_to_zero)
 
     async def _send(
         self,
@@ -128,7 +151,7 @@ class Gateway:
             await self._submit(tickets)
         except HeadraceError as refusal:
             if refusal.code == "model_changed":
-                self._model = None
+                self.models.forget_info(specs[0].model)
             if are_new or not is_repeat:
                 with suppress(UnavailableError):  # then they are adopted, and run
                     await self.store.discard([spec.id for spec in specs])

@@ -10,7 +10,14 @@ from headrace.settings import Settings
 
 _REQUEST_ID = b"x-request-id"
 _USABLE_ID = re.compile(rb"[^\x00-\x1f\x7f]{1,512}")
-_EXPOSED = ("x-request-id", "request-id", "x-headrace-request-id", "x-headrace-replica", "retry-after")
+_EXPOSED = (
+    "x-request-id",
+    "request-id",
+    "x-headrace-request-id",
+    "x-headrace-replica",
+    "x-headrace-weight-version",
+    "retry-after",
+)
 
 
 def with_headers(app: ASGIApp, settings: Settings) -> ASGIApp:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from headrace.protocol.cluster import ClusterState
 from headrace.protocol.tally import BUCKETS_S
 
 _COUNTERS = {
@@ -29,22 +29,29 @@ _ROUTER_GAUGES = {
     "queued": ("headrace:router_queued_streams", "Streams that wait for a replica."),
     "demand": ("headrace:demand_replicas", "The replicas that the present load would fill."),
 }
+_MODEL_GAUGES = {
+    "queued": ("headrace:model_queued_streams", "The model's streams that wait for a replica."),
+    "demand": ("headrace:model_demand_replicas", "The replicas that the model's load would fill."),
+    "replicas": ("headrace:model_replicas", "The model's replicas that are up."),
+}
+
+Tallies = dict[str, tuple[str, dict[str, float]]]  # each replica's model and tally, and under "" the router's
 
 
 @dataclass
 class _Cluster:
-    model: str
-    state: ClusterState
-    tallies: dict[str, dict[str, float]]  # by replica, and under "" the router's
+    overview: dict[str, Any]  # the content of /v1/cluster
+    tallies: Tallies
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_the_router(self.tallies[""])
+        yield from self._of_the_router(self.tallies[""][1])
+        yield from self._of_the_models()
         yield from self._loads()
         yield from self._counts({name: tally for name, tally in self.tallies.items() if name})
 
     def _of_the_router(self, tally: dict[str, float]) -> Iterator[Metric]:
         for key, about in _ROUTER_GAUGES.items():
-            yield GaugeMetricFamily(*about, float(self.state.router[key]))
+            yield GaugeMetricFamily(*about, float(self.overview["router"][key]))
         yield CounterMetricFamily(
             "headrace:migrations", "Streams that left a replica.", tally.get("moves", 0)
         )
@@ -57,7 +64,7 @@ class _Cluster:
         errors = CounterMetricFamily(
             "headrace:redis_errors", "Calls to Redis that failed.", labels=["process"]
         )
-        for name, each in self.tallies.items():
+        for name, (_, each) in self.tallies.items():
             errors.add_metric([name or "router"], each.get("redis_errors", 0))
         errors.add_metric(["gateways"], tally.get("gateway_redis_errors", 0))
         yield errors
@@ -66,38 +73,55 @@ class _Cluster:
             routed.add_metric([outcome], tally.get(f"routed {outcome}", 0))
         yield routed
 
+    def _of_the_models(self) -> Iterator[Metric]:
+        labels = ["model_name"]
+        gauges = {key: GaugeMetricFamily(*about, labels=labels) for key, about in _MODEL_GAUGES.items()}
+        asleep = GaugeMetricFamily("headrace:model_asleep", "1 from /sleep to /wake_up.", labels=labels)
+        adapters = GaugeMetricFamily("headrace:loaded_adapters", "The model's adapters.", labels=labels)
+        version = GaugeMetricFamily(
+            "headrace:weight_version_info", "1 for what new streams get.", labels=[*labels, "weight_version"]
+        )
+        for model in self.overview["models"]:
+            for key, gauge in gauges.items():
+                gauge.add_metric([model["name"]], model[key])
+            asleep.add_metric([model["name"]], model["state"] == "asleep")
+            adapters.add_metric([model["name"]], len(model["adapters"]))
+            version.add_metric([model["name"], model["weight_version"]], 1)
+        yield from (*gauges.values(), asleep, adapters, version)
+
     def _loads(self) -> Iterator[Metric]:
         labels = ["model_name", "replica"]
         gauges = (
             GaugeMetricFamily("vllm:num_requests_running", "Streams in the batch.", labels=labels),
             GaugeMetricFamily("vllm:num_requests_waiting", "Streams that wait for blocks.", labels=labels),
             GaugeMetricFamily("vllm:kv_cache_usage_perc", "The KV cache in use, from 0 to 1.", labels=labels),
+            GaugeMetricFamily("headrace:resident_adapters", "Adapters on the device.", labels=labels),
         )
-        for each in self.state.replicas:
-            values = each.running, each.queued, each.kv_used_tokens / each.kv_cache_tokens
+        for each in self.overview["replicas"]:
+            used = each["kv_used_tokens"] / each["kv_cache_tokens"]
+            values = each["running"], each["queued"], used, len(each["adapters"])
             for gauge, value in zip(gauges, values, strict=True):
-                gauge.add_metric([self.model, each.id], value)
+                gauge.add_metric([each["model"], each["id"]], value)
         yield from gauges
 
-    def _counts(self, tallies: dict[str, dict[str, float]]) -> Iterator[Metric]:
+    def _counts(self, tallies: Tallies) -> Iterator[Metric]:
         labels, edges = ["model_name", "replica"], [*map(str, map(float, BUCKETS_S)), "+Inf"]
         counters = {key: CounterMetricFamily(*about, labels=labels) for key, about in _COUNTERS.items()}
         histograms = {key: HistogramMetricFamily(*about, labels=labels) for key, about in _HISTOGRAMS.items()}
         ended = CounterMetricFamily(
             "vllm:request_success", "Streams ended.", labels=[*labels, "finished_reason"]
         )
-        for replica, tally in tallies.items():
+        for replica, (model, tally) in tallies.items():
+            own = [model or self.overview["model"]["name"], replica]
             for key, counter in counters.items():
-                counter.add_metric([self.model, replica], tally.get(key, 0))
+                counter.add_metric(own, tally.get(key, 0))
             for key, histogram in histograms.items():
                 counts = accumulate(tally.get(f"{key} {bucket}", 0) for bucket in range(len(edges)))
-                histogram.add_metric(
-                    [self.model, replica], list(zip(edges, counts, strict=True)), tally.get(key, 0)
-                )
+                histogram.add_metric(own, list(zip(edges, counts, strict=True)), tally.get(key, 0))
             for reason in _REASONS:
-                ended.add_metric([self.model, replica, reason], tally.get(f"ended {reason}", 0))
+                ended.add_metric([*own, reason], tally.get(f"ended {reason}", 0))
         yield from (ended, *counters.values(), *histograms.values())
 
 
-def render(model: str, state: ClusterState, tallies: dict[str, dict[str, float]]) -> bytes:
-    return generate_latest(_Cluster(model, state, tallies))
+def render(overview: dict[str, Any], tallies: Tallies) -> bytes:
+    return generate_latest(_Cluster(overview, tallies))

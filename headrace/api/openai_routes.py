@@ -16,7 +16,7 @@ from headrace.api.gateway import Gateway
 from headrace.api.openai_logprobs import Json
 from headrace.api.openai_shapes import CompletionShapes, Shapes
 from headrace.api.scores import share_scores
-from headrace.api.wire import Reply, WhileConnected, error_body
+from headrace.api.wire import Reply, WhileConnected, error_body, version_header
 from headrace.protocol.errors import HeadraceError
 from headrace.protocol.events import Event, Result
 from headrace.protocol.queries import EmbeddingRequest
@@ -51,11 +51,12 @@ def openai_routes(gateway: Gateway, embeddings: Embeddings) -> APIRouter:
 async def _answer(
     gateway: Gateway, kind: type[Shapes[Any]], request: OpenAIRequest, size: int, reply: Reply
 ) -> None:
-    specs, tickets = await gateway.admit(request, size)
+    served, specs, tickets = await gateway.admit(request, size)
+    reply.headers = version_header(specs[0].weight_version)
     async with gateway.follow(specs, tickets) as events:
         if request.num_prompt_logprobs() is not None:
             events = share_scores(events, len(specs), request.n or 1)
-        shapes = kind(request, gateway.settings.model_name, specs, gateway.tokenizer)
+        shapes = kind(request, served.name, specs, served.tokenizer)
         results = [Result(spec.id, spec.index) for spec in specs]
         if request.stream:
             await _stream(shapes, results, events, reply)

@@ -29,6 +29,8 @@ class Shapes(ABC, Generic[Asked]):
             "created": int(specs[0].created),
             "model": model,
         }
+        if specs[0].weight_version:  # where SGLang has it
+            self._head["metadata"] = {"weight_version": specs[0].weight_version}
         if request.stream_options and request.stream_options.include_usage:
             self._head["usage"] = None
 

@@ -11,7 +11,7 @@ from pydantic.json_schema import models_json_schema
 from headrace.api.anthropic.request import CountRequest, MessagesRequest
 from headrace.api.batches.requests import FILE_FORM, BatchRequest
 from headrace.api.responses.request import ResponsesRequest
-from headrace.protocol import queries, requests, reranking
+from headrace.protocol import admin, queries, requests, reranking
 
 _BODIES: dict[str, type[BaseModel]] = {
     "/v1/chat/completions": requests.ChatRequest,
@@ -28,6 +28,13 @@ _BODIES: dict[str, type[BaseModel]] = {
     "/tokenize": queries.TokenizeRequest,
     "/detokenize": queries.DetokenizeRequest,
     "/apply-template": queries.TemplateRequest,
+    "/v1/load_lora_adapter": admin.LoadAdapter,
+    "/v1/unload_lora_adapter": admin.UnloadAdapter,
+    "/update_weights_from_disk": admin.UpdateFromDisk,
+    "/update_weights_from_upload": admin.UpdateFromUpload,
+    "/sleep": admin.Sleep,
+    "/wake_up": admin.Wake,
+    "/v1/models": admin.AddModel,
 }
 
 

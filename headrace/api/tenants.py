@@ -3,11 +3,13 @@
 import base64
 import hmac
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from hashlib import blake2b
 
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.api.wire import error_response
@@ -67,14 +69,18 @@ def _is_same_origin(headers: Headers) -> bool:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, tenants: Tenants) -> None:
-        self._app, self._tenants = app, tenants
+    """Middleware. The `exempt` routes check a key of their own."""
+
+    def __init__(self, app: ASGIApp, tenants: Tenants, exempt: Sequence[BaseRoute] = ()) -> None:
+        self._app, self._tenants, self._exempt = app, tenants, exempt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
             return await self._app(scope, receive, send)
         if (found := self._tenants.find(Headers(scope=scope))) is not None:
             tenant.set(found)
+            return await self._app(scope, receive, send)
+        if any(route.matches(scope)[0] == Match.FULL for route in self._exempt):
             return await self._app(scope, receive, send)
         refusal = error_response(AuthenticationError("The API key is missing or wrong."), scope)
         if scope["path"] == "/":

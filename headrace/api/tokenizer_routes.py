@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from headrace.api.bodies import read_body
-from headrace.api.catalog import Catalog
+from headrace.api.catalog import Catalog, Encoder
 from headrace.api.gateway import Gateway
+from headrace.api.models import Model
 from headrace.api.offload import offload
 from headrace.api.prompts import check_ids, check_text_size
 from headrace.api.uploads import MAX_BODY_BYTES
@@ -17,6 +18,7 @@ from headrace.protocol.errors import InvalidRequestError, TooLargeError
 from headrace.protocol.messages import image_urls
 from headrace.protocol.queries import DetokenizeRequest, TemplateOptions, TemplateRequest, TokenizeRequest
 from headrace.text.chat import ChatTemplate
+from headrace.text.loading import ModelText
 from headrace.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -26,39 +28,30 @@ MAX_DECODED_BYTES = 16 << 20
 
 def tokenizer_routes(gateway: Gateway, catalog: Catalog) -> APIRouter:
     routes = APIRouter()
-    text = gateway.admission.text
-
-    def tokenizer_of(request: TokenizeRequest | DetokenizeRequest) -> Tokenizer:
-        encoder = catalog.encoder(request.model)
-        return encoder.tokenizer if encoder else text.tokenizer
-
-    def check_chats(request: TemplateOptions) -> None:
-        if encoder := catalog.encoder(request.model):
-            raise InvalidRequestError(f"`model` is {encoder.name!r}, which reads no `messages`.", "model")
 
     @routes.post("/tokenize")
     async def tokenize(http: Request) -> Response:
         request, size = await read_body(http, TokenizeRequest)
-        if request.messages:
-            check_chats(request)
+        found = await catalog.find(request.model)
+        template = _text_of(found).template if request.messages else None
         size += _repeated_size(request, request.messages)
-        context = await catalog.context(request.model)
-        answer = partial(_tokenize, request, tokenizer_of(request), text.template, context)
+        context = await catalog.context(found)
+        answer = partial(_tokenize, request, _tokenizer_of(found), template, context)
         return await _respond(size, lambda: answer() | {"max_model_len": context})
 
     @routes.post("/detokenize")
     async def detokenize(http: Request) -> Response:
         request, size = await read_body(http, DetokenizeRequest)
-        tokenizer = tokenizer_of(request)
+        tokenizer = _tokenizer_of(found := await catalog.find(request.model))
         num_ids = tokenizer.num_ids
-        if not catalog.encoder(request.model):  # a model that generates may give an id of its padding
-            num_ids = max(num_ids, (await gateway.model()).vocab_size)
+        if isinstance(found, Model):  # a model that generates may give an id of its padding
+            num_ids = max(num_ids, (await gateway.models.info(found)).vocab_size)
         return await _respond(size, lambda: _detokenize(request, tokenizer, num_ids))
 
     @routes.post("/apply-template")
     async def apply_template(http: Request) -> Response:
         request, size = await read_body(http, TemplateRequest)
-        check_chats(request)
+        text = _text_of(await catalog.find(request.model))
         size += _repeated_size(request, request.messages)
 
         def render(messages: Any) -> Json:
@@ -69,7 +62,8 @@ def tokenizer_routes(gateway: Gateway, catalog: Catalog) -> APIRouter:
         )
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
+    async def tokenizer_info(model: str | None = None) -> Json:
+        text = (await gateway.models.find(model)).model.admission.text
         return text.tokenizer.named_tokens | {
             "vocab_size": text.tokenizer.num_ids,
             "special_tokens": text.tokenizer.special_tokens,
@@ -80,7 +74,19 @@ def tokenizer_routes(gateway: Gateway, catalog: Catalog) -> APIRouter:
     return routes
 
 
-def _tokenize(request: TokenizeRequest, tokenizer: Tokenizer, template: ChatTemplate, context: int) -> Json:
+def _text_of(found: Encoder | Model) -> ModelText:
+    if not isinstance(found, Model):
+        raise InvalidRequestError(f"`model` is {found.name!r}, which reads no `messages`.", "model")
+    return found.admission.text
+
+
+def _tokenizer_of(found: Encoder | Model) -> Tokenizer:
+    return found.admission.text.tokenizer if isinstance(found, Model) else found.tokenizer
+
+
+def _tokenize(
+    request: TokenizeRequest, tokenizer: Tokenizer, template: ChatTemplate | None, context: int
+) -> Json:
     num_tokens = 0
 
     def describe(ids: list[int]) -> Json:
@@ -94,6 +100,7 @@ def _tokenize(request: TokenizeRequest, tokenizer: Tokenizer, template: ChatTemp
     def of_messages(messages: Any) -> Json:
         if image_urls(messages):
             raise InvalidRequestError("/tokenize does not count the tokens of images.", "messages")
+        assert template
         check = partial(check_text_size, param="messages", context=context)
         encode = partial(template.encode, check=check, add_special_tokens=request.add_special_tokens)
         return describe(_applied(encode, messages, request))

@@ -42,6 +42,10 @@ def error_response(error: HeadraceError, scope: Scope | None = None) -> Response
     return JSONResponse(error_body(error), error.status, headers)
 
 
+def version_header(weight_version: str | None) -> dict[str, str]:
+    return {"x-headrace-weight-version": weight_version} if weight_version else {}
+
+
 def json_response(content: dict[str, Any]) -> Response:
     return Response(orjson.dumps(content), media_type="application/json")
 
@@ -63,11 +67,14 @@ class Reply:
 
     def __init__(self, send: Send) -> None:
         self._send = send
+        self.headers: dict[str, str] = {}  # beside those that `json` or `start` is given
         self.is_streaming = False
         self.keep_alive = ": keep-alive\n\n"  # what is sent now and then while it streams
 
     async def json(self, content: dict[str, Any], headers: Mapping[str, str]) -> None:
-        response = Response(await _encoded(content), headers=headers, media_type="application/json")
+        response = Response(
+            await _encoded(content), headers={**self.headers, **headers}, media_type="application/json"
+        )
         await self._send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
         await self._send({"type": "http.response.body", "body": response.body})
 
@@ -77,7 +84,9 @@ class Reply:
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
         }
-        raw = [(name.encode(), value.encode()) for name, value in {**fixed, **headers}.items()]
+        raw = [
+            (name.encode(), value.encode()) for name, value in {**fixed, **self.headers, **headers}.items()
+        ]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         self.is_streaming = True
 

@@ -21,7 +21,8 @@ Url = Annotated[
 ]
 ApiKey = Annotated[str | None, typer.Option(envvar="HEADRACE_API_KEY", help="The cluster's API key.")]
 Model = Annotated[
-    str | None, typer.Option(help="The model to expect, or to load where nothing is listening.")
+    str | None,
+    typer.Option(help="The model or adapter to ask, or the model to load where nothing is listening."),
 ]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens of a reply.")]

@@ -87,10 +87,20 @@ def stop(
     print(f"Removed Headrace ({namespace}).")
 
 
+def _describe(model: dict[str, Any], all_replicas: list[dict[str, Any]]) -> list[str]:
+    replicas, engine = (
+        [each for each in all_replicas if each["model"] == model["name"]],
+        "until a request comes",
+    )
+    if replicas:
+        engine = "{backend} back end ({variant}, {dtype}), threads: {threads}".format(**replicas[0])
+    lines = [f"Model     {model['name']}", f"Replicas  {len(replicas)}, {engine}"]
+    return [*lines, f"Adapters  {', '.join(model['adapters'])}"] if model["adapters"] else lines
+
+
 def _banner(settings: Settings, cluster: "Cluster") -> str:
-    replicas = cluster.client.cluster()["replicas"]
-    engine = "{backend} back end ({variant}, {dtype}), threads: {threads}".format(**replicas[0])
-    lines = [f"Model     {settings.model_name}", f"Replicas  {len(replicas)}, {engine}"]
+    overview = cluster.client.cluster()
+    lines = [line for model in overview["models"] for line in _describe(model, overview["replicas"])]
     if settings.embedding_model:
         lines.append(f"Embedder  {settings.embedding_model_name}")
     if settings.rerank_model:

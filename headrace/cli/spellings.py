@@ -17,7 +17,7 @@ _SHORT = {
     "-cc": "--compilation-config",
     "-q": "--quantization",
 }
-_LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains", "--lora-modules")
+_LISTS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 
 
 class VllmSpellings(TyperCommand):
@@ -33,7 +33,7 @@ def _respell(arguments: list[str], valued: set[str]) -> list[str]:
     """`valued` are the flags that take a value."""
     result: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
-    waiting = list(arguments)
+    waiting, adapters = list(arguments), list[str]()
     has_model = any(each.partition("=")[0] == "--model" for each in arguments)
     while waiting and waiting[0] != "--":
         word = waiting.pop(0)
@@ -48,12 +48,23 @@ def _respell(arguments: list[str], valued: set[str]) -> list[str]:
             result.append(flag + equals + value)
             continue
         values = [value if equals else waiting.pop(0)]
+        if flag == "--lora-modules" and not key:
+            while (
+                waiting
+                and not waiting[0].startswith("-")
+                and ("=" in waiting[0] or waiting[0].startswith("{"))
+            ):
+                values.append(waiting.pop(0))
+            adapters += values
+            continue
         while flag in _LISTS and waiting and not waiting[0].startswith("-") and _takes_more(flag, has_model):
             values.append(waiting.pop(0))
         if key:
             _set_field(objects.setdefault(flag, {}), key, values[0])
         else:
             result += _joined(flag, values, arguments)
+    if adapters:
+        result += ["--lora-modules", adapters[0] if len(adapters) == 1 else json.dumps(adapters)]
     return [*result, *(f"{flag}={json.dumps(fields)}" for flag, fields in objects.items()), *waiting]
 
 

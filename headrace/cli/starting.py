@@ -30,11 +30,14 @@ def started(settings: Settings) -> Iterator["Cluster"]:
                     print(f"{step} ...", file=sys.stderr)
 
             cluster = stack.enter_context(run_cluster(settings, show))
-        replica, *_ = replicas = cluster.client.cluster()["replicas"]
+        replicas = cluster.client.cluster()["replicas"]
+        own = [
+            (each["backend"], each["variant"]) for each in replicas if each["model"] == settings.model_name
+        ]
         by_choice = (
             settings.backend != "auto" or settings.dtype.startswith("float") or settings.tensor_parallel > 1
         )
-        if (replica["backend"], replica["variant"]) == ("reference", "cpu") and not by_choice:
+        if ("reference", "cpu") in own and not by_choice:
             print(
                 "Running on the slow path: the C++ kernels were not built. "
                 "Install a C++ compiler, then install Headrace again.",

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -16,6 +16,7 @@ from headrace.protocol.errors import UnavailableError
 
 Json = dict[str, Any]
 _SAMPLES = 10
+_MOST_NAMED = 8
 
 
 def status(
@@ -23,26 +24,52 @@ def status(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
-    """Show a cluster's replicas and their load."""
+    """Show a cluster's models, their replicas and their load."""
     with Client(url, api_key=api_key) as client:
         pasts: dict[str, list[Json]] = {}
         if not watch:
-            Console().print(replica_table(client.cluster(), None))
+            Console().print(model_tables(client.cluster(), None))
             return
-        with Live(replica_table(client.cluster(), pasts), auto_refresh=False) as live:
+        with Live(model_tables(client.cluster(), pasts), auto_refresh=False) as live:
             while True:
                 time.sleep(1)
                 try:
-                    live.update(replica_table(client.cluster(), pasts), refresh=True)
+                    live.update(model_tables(client.cluster(), pasts), refresh=True)
                 except UnavailableError as error:
                     live.update(Text(error.message), refresh=True)
 
 
-def replica_table(cluster: Json, pasts: dict[str, list[Json]] | None) -> Table:
+def model_tables(cluster: Json, pasts: dict[str, list[Json]] | None) -> Group:
     """With `pasts`, which it updates, each figure has its trend. Without, the hit rate is since the start."""
-    title = Text(f"{cluster['model']['name']}: {cluster['router']['queued']} waiting at the router")
+    if "models" not in cluster:  # of the first release
+        return Group(_replica_table(cluster["model"] | cluster["router"], cluster["replicas"], pasts))
+    return Group(
+        *(
+            _replica_table(
+                model, [each for each in cluster["replicas"] if each["model"] == model["name"]], pasts
+            )
+            for model in cluster["models"]
+        )
+    )
+
+
+def _describe(model: Json) -> Text:
+    facts = [f"{model['queued']} waiting at the router"]
+    if model.get("state", "serving") != "serving":
+        facts.append(model["state"].replace("_", " "))
+    if model.get("weight_version", "0") != "0":
+        facts.append(f"weights {model['weight_version']}")
+    if adapters := model.get("adapters"):
+        facts.append(
+            f"adapters {', '.join(adapters)}" if len(adapters) <= _MOST_NAMED else f"{len(adapters)} adapters"
+        )
+    return Text(f"{model['name']}: {'; '.join(facts)}")
+
+
+def _replica_table(model: Json, replicas: list[Json], pasts: dict[str, list[Json]] | None) -> Table:
+    title = _describe(model)
     table = Table("Replica", "Node", "Back end", "Streams", "KV used", "Cached", title=title, box=box.SIMPLE)
-    for replica in cluster["replicas"]:
+    for replica in replicas:
         past, start = [replica], {"prompt_tokens": 0, "cached_tokens": 0}
         if pasts is not None:
             past = pasts[replica["id"]] = [*pasts.get(replica["id"], ()), replica][-_SAMPLES:]
@@ -56,6 +83,8 @@ def replica_table(cluster: Json, pasts: dict[str, list[Json]] | None) -> Table:
         ]
         figures = _trend(streams, max(4, *streams), "d"), _trend(used, 1, ".0%"), _trend(hits, 1, ".0%")
         backend = "{backend} {variant} {dtype}".format(**replica)
+        if replica.get("state") == "without_weights":
+            backend += ", without weights"
         table.add_row(replica["id"], replica["node"][:8], backend, *figures)
     return table
 

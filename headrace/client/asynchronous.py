@@ -6,7 +6,9 @@ import struct
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
+from urllib.parse import urlencode
 
+from headrace.client.admin import AsyncAdmin
 from headrace.client.connection import Connection
 from headrace.client.fan_out import AsyncFanOut, plan
 from headrace.client.requests import Messages, Prompt, conversation, is_many
@@ -23,6 +25,7 @@ class AsyncClient:
 
     `api_key` and `namespace` default to HEADRACE_API_KEY and HEADRACE_NAMESPACE. With `redis_url`, events
     come straight from the cluster's Redis. A pickled client connects again, as in a Ray task.
+    `admin` changes what the cluster serves, with `admin_key` or else HEADRACE_ADMIN_KEY.
     """
 
     def __init__(
@@ -32,13 +35,21 @@ class AsyncClient:
         api_key: str | None = None,
         redis_url: str | None = None,
         namespace: str | None = None,
+        admin_key: str | None = None,
     ) -> None:
         api_key = api_key or os.environ.get("HEADRACE_API_KEY")
         namespace = namespace or os.environ.get("HEADRACE_NAMESPACE") or "default"
+        admin_key = admin_key or os.environ.get("HEADRACE_ADMIN_KEY")
         self.address = address
-        self._options: dict[str, Any] = {"api_key": api_key, "redis_url": redis_url, "namespace": namespace}
-        self._connection = Connection(address, api_key, redis_url, namespace)
+        self._options: dict[str, Any] = {
+            "api_key": api_key,
+            "redis_url": redis_url,
+            "namespace": namespace,
+            "admin_key": admin_key,
+        }
+        self._connection = Connection(address, api_key, redis_url, namespace, admin_key)
         self._transport = self._connection.transport
+        self.admin = AsyncAdmin(self._transport)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._options), (self.address,)
@@ -109,6 +120,10 @@ class AsyncClient:
         """The content of `GET /v1/cluster`."""
         return await self._transport.get("/v1/cluster")
 
+    async def models(self) -> list[str]:
+        """The names that `model=` takes: models, adapters, and the embedder and the reranker."""
+        return [card["id"] for card in (await self._transport.get("/v1/models"))["data"]]
+
     async def embed(self, input: Prompt | Sequence[Prompt], **fields: Any) -> Any:
         """A vector for one text or list of ids, and a list of vectors for a list of those."""
         request = fields | {"input": input, "encoding_format": "base64"}
@@ -137,6 +152,8 @@ class AsyncClient:
         request = {"messages": conversation(messages), **fields}
         return (await self._transport.post("/apply-template", request))["prompt"]
 
-    async def tokenizer_info(self) -> dict[str, Any]:
+    async def tokenizer_info(self, model: str | None = None) -> dict[str, Any]:
         """The content of `GET /tokenizer_info`."""
-        return await self._transport.get("/tokenizer_info")
+        return await self._transport.get(
+            "/tokenizer_info" + (f"?{urlencode({'model': model})}" if model else "")
+        )

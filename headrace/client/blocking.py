@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
+from headrace.client.admin import Admin
 from headrace.client.asynchronous import DEFAULT_ADDRESS, AsyncClient
 from headrace.client.fan_out import AsyncFanOut
 from headrace.client.loop import iterate, wait
@@ -111,9 +112,13 @@ class Client:
         api_key: str | None = None,
         redis_url: str | None = None,
         namespace: str | None = None,
+        admin_key: str | None = None,
     ) -> None:
         self.address = address
-        self._client = AsyncClient(address, api_key=api_key, redis_url=redis_url, namespace=namespace)
+        self._client = AsyncClient(
+            address, api_key=api_key, redis_url=redis_url, namespace=namespace, admin_key=admin_key
+        )
+        self.admin = Admin(self._client.admin)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._client._options), (self.address,)
@@ -172,6 +177,9 @@ class Client:
     def cluster(self) -> dict[str, Any]:
         return wait(self._client.cluster())
 
+    def models(self) -> list[str]:
+        return wait(self._client.models())
+
     def embed(self, input: Prompt | Sequence[Prompt], **fields: Any) -> Any:
         return wait(self._client.embed(input, **fields))
 
@@ -187,5 +195,5 @@ class Client:
     def apply_template(self, messages: Messages | Sequence[Messages] | str, **fields: Any) -> Any:
         return wait(self._client.apply_template(messages, **fields))
 
-    def tokenizer_info(self) -> dict[str, Any]:
-        return wait(self._client.tokenizer_info())
+    def tokenizer_info(self, model: str | None = None) -> dict[str, Any]:
+        return wait(self._client.tokenizer_info(model))

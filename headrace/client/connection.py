@@ -19,13 +19,20 @@ class Connection:
     events: Events
     shared_events: Events
 
-    def __init__(self, address: str, api_key: str | None, redis_url: str | None, namespace: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        api_key: str | None,
+        redis_url: str | None,
+        namespace: str,
+        admin_key: str | None = None,
+    ) -> None:
         carrier = None
         if is_ray(address):  # Ray and Redis are slow to import
             from headrace.client.over_ray import RayCarrier
 
             carrier = RayCarrier(address, namespace)
-        self.transport = HttpTransport(address, api_key, carrier)
+        self.transport = HttpTransport(address, api_key, carrier, admin_key)
         if redis_url:
             from headrace.client.subscribing import RedisEvents
         self._source = RedisEvents(self.transport, redis_url) if redis_url else Poller(self.transport)

@@ -7,7 +7,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import httpx
@@ -17,7 +17,12 @@ from headrace.client.requests import conversation
 from headrace.protocol.errors import InvalidRequestError, UnavailableError, error_for_status
 from headrace.protocol.events import Event, is_last
 
+if TYPE_CHECKING:
+    from headrace.client.over_ray import RayCarrier
+
 _REPLY_S = 60
+_CHANGE_S = 3600  # for an admin route, which may download a model or wait for long streams
+_BODY_PIECE_BYTES = 1 << 20
 _PATIENCE_S = 60  # for a cluster that has answered before to be reachable again
 _FIRST_PATIENCE_S = 15
 _CANCEL_PATIENCE_S = 15
@@ -35,11 +40,14 @@ def is_loopback(url: str) -> bool:
 class HttpTransport:
     """A `carrier` takes the requests there in place of a TCP connection."""
 
-    def __init__(self, address: str, api_key: str | None, carrier: httpx.AsyncBaseTransport | None) -> None:
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
+    def __init__(
+        self, address: str, api_key: str | None, carrier: "RayCarrier | None", admin_key: str | None = None
+    ) -> None:
+        if not all(key.isascii() and key.isprintable() for key in (api_key, admin_key) if key):
             raise InvalidRequestError("An API key is printable ASCII.")
         self._address, self.patience_s = address, _FIRST_PATIENCE_S
-        self._has_answered = False
+        self._has_answered, self._carrier = False, carrier
+        self._admin_headers = {"authorization": f"Bearer {admin_key.strip()}"} if admin_key else {}
         self._http = httpx.AsyncClient(
             base_url="http://gateway" if carrier else _base_url(address),
             transport=carrier,
@@ -72,11 +80,19 @@ class HttpTransport:
         await self._call("DELETE", f"/v1/contexts/{quote(context_key, safe='').replace('.', '%2E')}")
 
     async def post(self, path: str, request: dict[str, Any], patience_s: float = _REPLY_S) -> dict[str, Any]:
-        try:
-            body = json.dumps(request, allow_nan=False, default=_as_data_url)
-        except (TypeError, ValueError) as error:
-            raise InvalidRequestError(f"The request cannot be written as JSON: {error}") from None
-        return await self._call("POST", path, body, patience_s)
+        return await self._call("POST", path, _as_json(request), patience_s)
+
+    async def as_admin(self, method: str, path: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
+        return await self._call(method, path, request and _as_json(request), _CHANGE_S, self._admin_headers)
+
+    async def upload(self, upload: str, shard: int, content: bytes) -> None:
+        """Over Ray, it goes straight into the object store."""
+        if self._carrier:
+            return await self._carrier.upload(upload, shard, content)
+        headers = self._admin_headers | {"content-type": "application/octet-stream"}
+        await self._call(
+            "POST", f"/v1/weight_uploads/{upload}/{shard}", _in_pieces(content), _CHANGE_S, headers
+        )
 
     async def cancel(self, stream_id: str) -> None:
         """Tries again after a 503, or the stream would run on."""
@@ -117,14 +133,19 @@ class HttpTransport:
         await self._http.aclose()
 
     async def _call(
-        self, method: str, path: str, body: str | None = None, patience_s: float = _REPLY_S
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        patience_s: float = _REPLY_S,
+        headers: dict[str, str] | None = None,
     ) -> dict[str, Any]:
         try:
             reply = await self._http.request(
                 method,
                 path,
                 content=body,
-                headers={"content-type": "application/json"},
+                headers={"content-type": "application/json"} | (headers or {}),
                 timeout=httpx.Timeout(patience_s, connect=5),
             )
         except httpx.TransportError as error:
@@ -165,6 +186,19 @@ def _base_url(address: str) -> str:
         message = f"The address must be http://HOST:PORT, ray://HOST:PORT or auto, not {address!r}."
         raise InvalidRequestError(message)
     return address.rstrip("/").removesuffix("/v1")
+
+
+def _as_json(request: dict[str, Any]) -> str:
+    try:
+        return json.dumps(request, allow_nan=False, default=_as_data_url)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"The request cannot be written as JSON: {error}") from None
+
+
+async def _in_pieces(content: bytes) -> AsyncGenerator[bytes, None]:
+    """Given it whole, httpx would copy what is left after each write."""
+    for start in range(0, len(content), _BODY_PIECE_BYTES):
+        yield content[start : start + _BODY_PIECE_BYTES]
 
 
 def _as_data_url(value: Any) -> str:

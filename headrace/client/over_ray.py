@@ -5,9 +5,11 @@ import logging
 import re
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx
+import numpy as np
 import ray
 from ray.exceptions import AuthenticationError as RayAuthenticationError
 from ray.exceptions import RayError
@@ -57,6 +59,7 @@ class Bridge:
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
         self._gateway: Any = None
+        self._manager: Any = None
 
     async def ask(self, question: Question, timeout_s: float) -> Answer | UnavailableError:
         from ray.serve.exceptions import RayServeException
@@ -76,6 +79,21 @@ class Bridge:
         except (RayError, RayServeException, TimeoutError):
             self._gateway = None
             return UnavailableError("The gateway is not answering.", code="dropped")
+
+    async def upload(self, upload: str, shard: int, content: Any) -> Exception | None:
+        from ray import serve
+        from ray.serve.exceptions import RayServeException
+
+        try:
+            find = partial(serve.get_deployment_handle, "manager", application_name(self._namespace))
+            self._manager = self._manager or await asyncio.to_thread(find)
+            refusal: Exception | None = await self._manager.call.remote(
+                "add_piece", upload, shard, 0, content
+            )
+        except (RayError, RayServeException, KeyError):
+            self._manager = None
+            return UnavailableError("The manager is not answering. Send the weights again.")
+        return refusal
 
     def _find_gateway(self) -> Any:
         from ray import serve
@@ -106,6 +124,16 @@ class RayCarrier(httpx.AsyncBaseTransport):
         if isinstance(answer, UnavailableError):
             raise httpx.ReadError(answer.message) if answer.code == "dropped" else answer
         return httpx.Response(answer.status, headers=answer.headers, content=answer.body)
+
+    async def upload(self, upload: str, shard: int, content: bytes) -> None:
+        """As an array, which Ray reads from its object store without a copy."""
+        arguments = upload, shard, np.frombuffer(content, np.uint8)
+        if self._actor:
+            refusal = await asyncio.wrap_future(self._actor.upload.remote(*arguments).future())
+        else:
+            refusal = await self._bridge.upload(*arguments)
+        if refusal:
+            raise refusal
 
     async def aclose(self) -> None:
         self._actor = None  # Ray ends an actor that nobody refers to

@@ -23,7 +23,7 @@ from headrace.engine.slots import Slots
 from headrace.engine.speculation import Speculator
 from headrace.engine.step import Step
 from headrace.engine.turns import Turns
-from headrace.protocol.errors import InvalidRequestError, StreamError
+from headrace.protocol.errors import InvalidRequestError, StartupError, StreamError
 
 if TYPE_CHECKING:
     from headrace.engine.ranks import Ranks
@@ -77,11 +77,23 @@ class Engine:
             self.speculator.forget(sequence_id)
 
     def sleep(self) -> None:
-        """Frees the device, once every sequence has left. `runner.weights.wake` takes it back."""
+        """Frees the device, once every sequence has left."""
         assert not self.sequences
         self._update(StepOutput())
         self.cache.clear()
         self.runner.weights.sleep()
+
+    def wake(self) -> None:
+        """Raises StartupError, and sleeps on, if the device has no room."""
+        try:
+            self.runner.weights.wake()
+        except torch.OutOfMemoryError:
+            if self._has_ranks:  # which wait for this one
+                raise
+        else:
+            return
+        self.runner.weights.sleep()  # outside the handler, whose traceback holds what was allocated
+        raise StartupError("The GPU has no room for the model. Free the memory that the trainer holds.")
 
     def step(self) -> StepOutput:
         """Starts a step, and returns what the one before it gave."""

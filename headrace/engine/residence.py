@@ -96,8 +96,15 @@ class InPlace:
         self._tensors, self._outline = _tensors(model.network), _outline(model.network)
         self._of_draft_model = _tensors(draft_model.network) if draft_model else []
         self._draft_copies: list[Tensor] = []
-        self._scratch = [table.tokens, table.counts, table.biases, table.adapters]
-        self._freed: list[tuple[Tensor, Tensor]] = []  # each with its like on the meta device
+        freed = (
+            *self._tensors,
+            *self._of_draft_model,
+            table.tokens,
+            table.counts,
+            table.biases,
+            table.adapters,
+        )
+        self._freed_in_sleep = [(each, torch.empty_like(each, device="meta")) for each in freed]
         self.first = _Copies(None)
         self._on_device: _Copies | None = self.first
 
@@ -126,19 +133,16 @@ class InPlace:
     def sleep(self) -> None:
         self._device.synchronize()
         self._copy_out()
-        self._on_device, self._draft_copies = None, _to_host(self._of_draft_model)
-        for tensor in (*self._tensors, *self._of_draft_model, *self._scratch):
-            self._freed.append((tensor, torch.empty_like(tensor, device="meta")))
+        self._on_device, self._draft_copies = None, self._draft_copies or _to_host(self._of_draft_model)
+        for tensor, _ in self._freed_in_sleep:
             tensor.data = tensor.new_empty(0)
         gc.collect()
         torch.cuda.empty_cache()
         release_free_memory()
 
     def wake(self) -> Passes:
-        while self._freed:
-            tensor, like = self._freed[-1]
+        for tensor, like in self._freed_in_sleep:
             tensor.data = torch.zeros_like(like, device=tensor.device)
-            self._freed.pop()
         _copy(self._draft_copies, self._of_draft_model)
         return self._compile_passes()
 

@@ -163,11 +163,10 @@ class Snapshot:
         return f"{model} {fault}, and {constants.ENDPOINT} did not provide it: {cause}"
 
 
-def open_unless_path(source: str, first: Sequence[str], last: Sequence[str]) -> Snapshot:
-    """For a `source` that is no folder. A mistyped path is not sent to the Hub."""
+def check_may_be_id(source: str) -> None:
+    """For a `source` that is no folder, so that a mistyped path is not sent to the Hub."""
     if source.count("/") != 1 or source.startswith(("/", ".", "~")) or Path(source).parent.is_dir():
         raise StartupError(f"There is no folder {source:.500}.")
-    return Snapshot(source, None, first, last)
 
 
 def _reason(error: Exception) -> BaseException:

@@ -13,9 +13,10 @@ _STRIDE = 8  # an estimate looks at one block in so many
 _pack_block = struct.Struct(f"<{BLOCK_SIZE}I").pack
 
 
-def root_hash(fingerprint: str, cache_salt: str = "") -> bytes:
-    """The parent of a sequence's first block."""
-    return blake2b(json.dumps([fingerprint, cache_salt]).encode(), digest_size=16).digest()
+def root_hash(fingerprint: str, cache_salt: str = "", weights: str = "", adapter: str = "") -> bytes:
+    """The parent of a sequence's first block. The last two are keys in the registry."""
+    parts = [fingerprint, cache_salt, weights, adapter] if weights or adapter else [fingerprint, cache_salt]
+    return blake2b(json.dumps(parts).encode(), digest_size=16).digest()
 
 
 def long_root_hash(root: bytes) -> bytes:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import orjson
 
 from headrace.protocol.blocks import HASH_VERSION, context_of, hash_blocks, long_root_hash, root_hash
+from headrace.protocol.registry import pool_id
 from headrace.protocol.spec import StreamSpec
 
 # Of reports, assignments and orders. Readers skip the fields that they do not know, so a new field keeps it.
 CONTROL_VERSION = 2
+
+START_PATIENCE_S = 300.0  # for a replica of a model that has none
 
 Record = TypeVar("Record")
 
@@ -18,6 +21,11 @@ Record = TypeVar("Record")
 def application_name(namespace: str) -> str:
     """In Ray Serve."""
     return f"headrace-{namespace}"
+
+
+def model_application(main: str, cluster_id: str, model: str) -> str:
+    """That of a model's replicas. `main` is the one with the gateway. No namespace has a plus sign."""
+    return f"{main}+{pool_id(cluster_id, model)}" if model else main
 
 
 class Question(NamedTuple):
@@ -74,6 +82,10 @@ class ReplicaStatus:
     draft_tokens: int = 0
     draining: int = 0  # streams that the engine has finished, and whose paced events are still going out
     max_num_seqs: int = 64  # streams that it runs at once
+    model: str = ""  # its key in the registry
+    state: str = "serving"  # or else it takes no streams: "asleep", or "without_weights"
+    weight_version: str = "0"
+    adapters: list[str] = field(default_factory=list)  # the keys of those on its device
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,31 +166,51 @@ class Ticket:
     fingerprint: str = ""
     deadline: float = math.inf  # by `time.time()`
     home: str = ""  # the replica that ran its context's last turn, in case the router does not know the key
+    # Keys in the registry.
+    model: str = ""
+    weights: str = ""
+    adapter: str = ""
+    may_wait: bool = False  # for a replica to start, since its model scales to zero
 
     @property
     def is_bulk(self) -> bool:
         return self.priority > 0
 
 
-def make_tickets(specs: list[StreamSpec]) -> list[Ticket]:
+def make_tickets(specs: list[StreamSpec], may_wait: bool = False) -> list[Ticket]:
     """For the streams of one request."""
     tickets: list[Ticket] = []
     context = context_of(specs[0].context_key)
     for previous, spec in zip([None, *specs], specs, strict=False):
         if previous is None or previous.prompt_ids is not spec.prompt_ids:
-            root = root_hash(spec.fingerprint, spec.cache_salt)
+            root = root_hash(spec.fingerprint, spec.cache_salt, spec.weights, spec.adapter)
             is_long = 0 < spec.short_context < len(spec.prompt_ids)
             hashes = hash_blocks(long_root_hash(root) if is_long else root, spec.prompt_ids, spec.images)
         placing = context, specs[0].id, spec.priority, spec.tenant, 0, spec.fingerprint, spec.deadline
-        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing))
+        served = spec.model, spec.weights, spec.adapter, may_wait
+        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing, "", *served))
     return tickets
+
+
+@dataclass(frozen=True, slots=True)
+class ModelLoad:
+    info: ModelInfo | None = None  # None until a replica has reported
+    queued: int = 0
+    open: int = 0
+    places: int = 0
+    demand: float = 0.0
+    keys_in_use: tuple[str, ...] = ()  # of the weights and adapters that open streams have
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterState:
     router: dict[str, float | str]
     replicas: list[ReplicaStatus]  # those that take streams
-    model: ModelInfo | None  # None until a replica has reported
+    models: dict[str, ModelLoad]  # by key
+    resting: list[ReplicaStatus] = field(default_factory=list)  # those that are up, and not serving
+
+    def of(self, model: str) -> ModelLoad:
+        return self.models.get(model) or ModelLoad()
 
 
 class Elsewhere(NamedTuple):

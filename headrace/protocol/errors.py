@@ -37,6 +37,13 @@ class AuthenticationError(HeadraceError):
     code = "invalid_api_key"
 
 
+class ForbiddenError(AuthenticationError):
+    """The route needs the admin key, and the cluster has none or was given an API key."""
+
+    status = 403
+    code = "admin_key_required"
+
+
 class NotFoundError(HeadraceError):
     status = 404
     code = "not_found"
@@ -70,5 +77,7 @@ class StartupError(HeadraceError):
 
 
 def error_for_status(status: int) -> type[HeadraceError]:
-    known = (InvalidRequestError, AuthenticationError, NotFoundError, TooLargeError, QueueFullError)
-    return next((kind for kind in (*known, UnavailableError) if kind.status == status), HeadraceError)
+    known = (InvalidRequestError, AuthenticationError, ForbiddenError, NotFoundError, TooLargeError)
+    return next(
+        (kind for kind in (*known, QueueFullError, UnavailableError) if kind.status == status), HeadraceError
+    )

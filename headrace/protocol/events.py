@@ -88,6 +88,7 @@ class Result:
     prompt_logprobs: list[dict[str, Any] | None] | None = None
     embedding: list[float] | None = None
     stop_reason: str | int | None = None  # the stop string or stop token id that ended it
+    weight_version: str | None = None  # in a cluster with an admin key
 
     @property
     def token_ids(self) -> list[int]:
@@ -106,6 +107,7 @@ class Result:
         match event["type"]:
             case "start":
                 self.seed, self.usage.prompt_tokens = event["seed"], event["prompt_tokens"]
+                self.weight_version = event.get("weight_version")
             case "placed":
                 self.replica, self.usage.cached_tokens = event["replica"], event["cached_tokens"]
                 self.prompt_logprobs = event.get("prompt_logprobs", self.prompt_logprobs)

@@ -102,6 +102,12 @@ class StreamSpec:
     tenant: str = ""
     pooling: str = ""  # mean, cls or lasttoken, for a stream whose result is the prompt's embedding
     short_context: int = 0  # that of `ModelInfo`, on which the block hashes depend
+    # Three keys in the registry, and the revision of it that they are from.
+    model: str = ""
+    weights: str = ""
+    adapter: str = ""
+    revision: int = 0
+    weight_version: str = ""  # what callers know the weights by, in a cluster that can update them
 
     @property
     def deadline(self) -> float:

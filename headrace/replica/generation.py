@@ -28,6 +28,7 @@ class Generation:
         self.claim, self.spec, self._options = claim, spec, options
         self.over: Future[bool] = Future()  # True: its last event is in Redis. False: it has lost the stream
         self.done = False  # it wants nothing more of the engine
+        self.is_removed = False  # from the output thread, which `over` then tells
         self.outbox, self.deadline = Outbox(claim), began + spec.deadline - spec.created
         # What it needs of the engine, beside tokens. An earlier attempt's first token followed its scores.
         needs_confidence = options.include_confidence or options.min_confidence

@@ -44,11 +44,12 @@ def make_sequence(generation: Generation) -> Sequence:
         max_tokens=spec.max_tokens,
         sampling=replace(spec.sampling, logprobs=generation.num_logprobs),
         end_token_ids=generation.end_token_ids,
-        root_hash=root_hash(spec.fingerprint, spec.cache_salt),
+        root_hash=root_hash(spec.fingerprint, spec.cache_salt, spec.weights, spec.adapter),
         context=context_of(spec.context_key),
         priority=max(spec.priority, 0) if spec.tenant else spec.priority,  # or it would outrank other tenants
         images=spec.images,
         speculative=spec.options.speculative,
+        weights=spec.weights,
     )
     if spec.pooling:
         sequence.readout = PromptEmbedding(len(spec.prompt_ids), spec.pooling)
@@ -78,7 +79,8 @@ class Preparation:
         self._matchers: Memo[LLMatcher] = Memo(_NUM_CACHED_GRAMMARS)
         self._compile_threads = FairThreads(2, "grammar")
         self._scoring = Scoring()
-        self._encoder = None if engine.runner.backend.name == "transformers" else encoder
+        self.encoders = {engine.config.weights_key: encoder}  # of each version of the weights
+        self._takes_images = engine.runner.backend.name != "transformers"
         self._piece_threads = ThreadPoolExecutor(engine.config.threads, "vision")
         self._encoded: OrderedDict[str, torch.Tensor] = OrderedDict()  # least recent first
         self._encoding = asyncio.Lock()  # so that the streams that share a new image encode it once
@@ -92,11 +94,12 @@ class Preparation:
                 spec, sequence.token_ids[sequence.num_prompt_tokens :]
             )
         if spec.images:
-            if not (encoder := self._encoder):
+            if not (self._takes_images and (encoder := self.encoders[spec.weights])):
                 raise InvalidRequestError(
                     "This model runs on transformers, which gets only text here.", "images"
                 )
-            embeddings = [await self._embeddings(encoder, image, spec.cache_salt) for image in spec.images]
+            salt = f"{spec.weights} {spec.cache_salt}"
+            embeddings = [await self._embeddings(encoder, image, salt) for image in spec.images]
             images.attach(sequence, encoder.model, embeddings)
         if generation.awaits_scores:
             sequence.readout = await self._scoring.readout(spec, generation.over)

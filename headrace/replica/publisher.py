@@ -190,5 +190,7 @@ class Publisher:
     def _remove(self, generation: Generation, has_ended: bool) -> None:
         del self._generations[generation.claim.attempt]
         generation.count_tokens()
-        generation.over.set_result(has_ended)
+        # The engine is rid of the sequence before `over` lets another adapter take its number.
+        generation.is_removed = True
         self._abort(generation.claim.attempt)
+        generation.over.set_result(has_ended)

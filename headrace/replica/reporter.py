@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,9 @@ class Gauge:
 class Reporter:
     """Belongs to the output thread."""
 
-    def __init__(self, engine: Engine, replica_id: str, node: str, images_encoded: Callable[[], int]) -> None:
+    def __init__(
+        self, engine: Engine, replica_id: str, node: str, model: str, images_encoded: Callable[[], int]
+    ) -> None:
         self.replica_id, self._info, backend = replica_id, engine.runner.info, engine.runner.backend
         self._status = ReplicaStatus(
             id=replica_id,
@@ -90,7 +92,9 @@ class Reporter:
             threads=engine.config.threads,
             kv_cache_tokens=engine.cache.capacity,
             max_num_seqs=engine.runner.num_slots,
+            model=model,
         )
+        self.facts: dict[str, Any] = {}  # more fields of the status, which any thread may replace
         self.tally, self._tally_due, self._images_encoded = Tally(), 0.0, images_encoded
         self._load: dict[str, int] = {}
         self._changes: dict[bytes, bool] = {}
@@ -118,8 +122,9 @@ class Reporter:
         while self.news:
             kind, stream_id, turn = self.news.popleft()
             news[kind][stream_id] = turn
+        now = load | self.facts | {"draining": draining, "images_encoded": self._images_encoded()}
         return Report(
-            replace(self._status, **load, draining=draining, images_encoded=self._images_encoded()),  # type: ignore[arg-type]
+            replace(self._status, **now),  # type: ignore[arg-type]
             self._info,
             stored=[block_hash.hex() for block_hash, stored in changes.items() if stored],
             evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],

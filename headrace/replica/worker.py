@@ -10,11 +10,16 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from headrace.engine.adapters import Adapters
 from headrace.engine.engine import Engine
 from headrace.engine.sequence import Sequence
+from headrace.engine.weights import Weights
 from headrace.protocol.cluster import Order
-from headrace.protocol.errors import HeadraceError, InvalidRequestError
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, StartupError
+from headrace.protocol.spec import StreamSpec
 from headrace.replica.generation import Generation
 from headrace.replica.preparation import Preparation, make_sequence
 from headrace.replica.publisher import Publisher
@@ -24,9 +29,14 @@ from headrace.streams.store import Store
 from headrace.streams.writer import Writer
 from headrace.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from headrace.replica.follower import Follower
+
 logger = logging.getLogger(__name__)
 
 _LONGEST_STEP_S = 300
+
+Result = TypeVar("Result")
 
 
 class Worker:
@@ -39,12 +49,14 @@ class Worker:
         cluster_id: str,
         replica_id: str,
         node: str,
+        model: str = "",
     ) -> None:
+        self.follower: Follower | None = None  # in a cluster with a registry
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
         self._preparation = preparation
         self._preparing: set[asyncio.Task[None]] = set()
         self._id, self._gauge = replica_id, Gauge(engine)
-        self._reporter = Reporter(engine, replica_id, node, lambda: preparation.num_images_encoded)
+        self._reporter = Reporter(engine, replica_id, node, model, lambda: preparation.num_images_encoded)
         self._held: dict[str, tuple[Claim, asyncio.Future[bool]]] = {}  # by stream id, with when it is over
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._publisher = Publisher(
@@ -64,7 +76,7 @@ class Worker:
         """
         held, over = self._held.get(stream_id, (None, None))
         claim = await self._store.claim(stream_id, self._id, turn, held)
-        if claim and not self._engine.runner.info.is_named(claim.spec.fingerprint):
+        if claim and not self._can_run(claim.spec):
             await self._store.fail(stream_id, "model_changed", "It was submitted to another model.")
             return None
         if claim is None:
@@ -85,6 +97,33 @@ class Worker:
     def report_all(self) -> None:
         self._obey(Order("report"))
 
+    def describe(self, **facts: Any) -> None:
+        """Fields of its status, for its reports from now on."""
+        if (changed := self._reporter.facts | facts) != self._reporter.facts:
+            self._reporter.facts = changed
+            self._publisher.report_soon()
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """On the engine's thread, between two steps. Any error but a StartupError fails the replica."""
+        result: Future[Result] = Future()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                result.set_result(function(*arguments))
+            except StartupError as error:
+                result.set_exception(error)
+
+        self._commands.put(run)
+        return await asyncio.wrap_future(result)
+
+    async def read(self, reader: Weights | Adapters, key: str, folder: Path) -> None:
+        """While the engine goes on. Raises StartupError."""
+        reading = asyncio.wrap_future(await self.call(reader.start_reading, key, folder))
+        await asyncio.gather(reading, return_exceptions=True)
+        if error := await self.call(reader.finish_reading, key):
+            raise error
+
     def check_health(self) -> None:
         if self._crash.done():
             self._crash.result()
@@ -103,6 +142,10 @@ class Worker:
         self._commands.put(lambda: None)
         self._publisher.stop()
 
+    def _can_run(self, spec: StreamSpec) -> bool:
+        is_known = self.follower is not None or not (spec.weights or spec.adapter)
+        return is_known and self._engine.runner.info.is_named(spec.fingerprint)
+
     def _begin(self, claim: Claim) -> asyncio.Future[bool]:
         began = time.monotonic() - max(time.time() - claim.spec.created, 0)
         generation = Generation(claim, self._tokenizer, began, self._reporter.tally)
@@ -110,8 +153,11 @@ class Worker:
         self._held[claim.spec.id] = claim, over
         over.add_done_callback(lambda _: self._let_go(claim))
         self._publisher.add(generation)
-        if claim.spec.grammar or claim.spec.images or generation.awaits_scores:
-            preparing = asyncio.create_task(self._prepare(generation, sequence))
+        has_its_model = self.follower is None or self.follower.hold(claim.spec, over)
+        if claim.spec.grammar or claim.spec.images or generation.awaits_scores or not has_its_model:
+            preparing = asyncio.create_task(
+                self._prepare(generation, sequence, None if has_its_model else over)
+            )
             self._preparing.add(preparing)
             preparing.add_done_callback(self._preparing.discard)
             over.add_done_callback(lambda _: preparing.cancel())
@@ -123,8 +169,13 @@ class Worker:
         if self._held.get(claim.spec.id, (None,))[0] is claim:
             del self._held[claim.spec.id]
 
-    async def _prepare(self, generation: Generation, sequence: Sequence) -> None:
+    async def _prepare(
+        self, generation: Generation, sequence: Sequence, over: asyncio.Future[bool] | None
+    ) -> None:
+        """With `over`, it first needs its weights or its adapter."""
         try:
+            if self.follower and over:
+                await self.follower.prepare(generation.spec, sequence, over)
             await self._preparation.prepare(generation, sequence)
         except Exception as error:
             logger.exception("Stream %s could not be prepared.", generation.spec.id)
@@ -153,7 +204,7 @@ class Worker:
             self._publisher.post_step(output, self._gauge.read())
 
     def _start(self, generation: Generation, sequence: Sequence) -> None:
-        if generation.over.done():  # its abort came first
+        if generation.is_removed:  # its abort came first
             return
         try:
             self._engine.add(sequence)

@@ -54,8 +54,11 @@ class Keyspace:
     def reports_channel(self, cluster_id: str) -> str:
         return self._control(f"{cluster_id}:reports")
 
-    def demand(self, cluster_id: str) -> str:
-        return self._control(f"{cluster_id}:demand")
+    def demand(self, pool: str) -> str:
+        return self._control(f"{pool}:demand")
+
+    def registry(self, cluster_id: str) -> str:
+        return self._control(f"{cluster_id}:registry")
 
     def leases(self) -> str:
         return self._control("leases")

@@ -70,6 +70,8 @@ def _stream(spec: StreamSpec, request: str, *more: Any) -> tuple[Any, ...]:
     start = make_event(
         "start", 0, spec.index, prompt_tokens=num_tokens, max_tokens=spec.max_tokens, seed=spec.sampling.seed
     )
+    if spec.weight_version:
+        start["weight_version"] = spec.weight_version
     # Enough to end the stream without reading its request.
     outline = ("index", spec.index, "created", spec.created, "prompt_tokens", num_tokens)
     return spec.id, ("v", RECORD_VERSION, "request", request, *outline, *more), to_json(start)

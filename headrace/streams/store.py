@@ -107,12 +107,14 @@ class Store:
         """By channel."""
         await self.redis.execute_all([command(self.keyspace.publish, *each) for each in messages.items()])
 
-    async def set_demand(self, cluster_id: str, replicas: float) -> None:
-        await self.redis.set(self.keyspace.demand(cluster_id), replicas, ex=5)
+    async def set_demands(self, replicas: Mapping[str, float]) -> None:
+        """By `pool_id`."""
+        keys = {self.keyspace.demand(pool): count for pool, count in replicas.items()}
+        await self.redis.execute_all([command("SET", key, count, "EX", 5) for key, count in keys.items()])
 
-    async def demand(self, cluster_id: str) -> float | None:
+    async def demand(self, pool: str) -> float | None:
         """None while there is no router."""
-        stored = await self.redis.get(self.keyspace.demand(cluster_id))
+        stored = await self.redis.get(self.keyspace.demand(pool))
         return None if stored is None else float(stored)
 
     async def order(self, replica_ids: list[str], order: Order) -> None:

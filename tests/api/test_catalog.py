@@ -11,7 +11,7 @@ from headrace.api.app import create_app
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.reranking import Reranking
-from headrace.protocol.cluster import ModelInfo
+from headrace.protocol.cluster import ClusterState, ModelInfo, ModelLoad
 from headrace.settings import Settings
 from tests.encoders import save, word_pieces
 from tests.serving import user
@@ -45,7 +45,7 @@ async def served(anyio_backend, smollm, redis_url, tmp_path_factory):
     router = SimpleNamespace(model=None, delay=0)
 
     async def call_router(method):
-        return await asyncio.sleep(router.delay, router)
+        return await asyncio.sleep(router.delay, ClusterState({}, [], {"": ModelLoad(router.model)}))
 
     gateway = Gateway(settings, call_router)
     app = create_app(gateway, Embeddings(gateway, call_router), Reranking(settings, call_router))
@@ -65,7 +65,7 @@ async def contexts(http):
 
 @pytest.mark.parametrize("delay", [0, 60], ids=["loading", "no router"])
 async def test_the_models_are_listed_before_the_context_is_known(served, delay):
-    served.gateway._model, served.router.model, served.router.delay = None, None, delay
+    served.gateway.models.main.info, served.router.model, served.router.delay = None, None, delay
     assert await contexts(served.http) == {"chat": None, "embedder": 64, "reranker": 96}
 
 

@@ -11,8 +11,9 @@ from tests.serving import eventually, is_idle
 
 def test_the_description_has_every_route_and_its_body(http):
     spec = http.get("/openapi.json").json()
-    posts = [each["post"] for path, each in spec["paths"].items() if "post" in each and "/cancel" not in path]
-    assert len(posts) == 15 and all("requestBody" in each for each in posts)
+    paths = [path for path in spec["paths"] if "/cancel" not in path and "/weight_uploads" not in path]
+    posts = [spec["paths"][path]["post"] for path in paths if "post" in spec["paths"][path]]
+    assert len(posts) == 22 and all("requestBody" in each for each in posts)
     assert "temperature" in spec["components"]["schemas"]["ChatRequest"]["properties"]
 
 

@@ -15,7 +15,7 @@ from benchmarks.ray_head import free_ports
 from headrace.deploy.cluster import run_cluster
 from headrace.deploy.redis_server import find_redis
 from headrace.settings import Settings
-from tests.serving import eventually, is_idle
+from tests.serving import ADMIN_ROUTES, eventually, is_idle
 
 KEY, ADA, BOB, PASSWORD = "s3cret", "s3cret-ada", "s3cret-bob", "s3cret-redis"
 ENDLESS = {"max_tokens": 120, "ignore_eos": True}
@@ -209,3 +209,9 @@ def test_a_stored_response_is_only_its_tenants(small):
         assert ask(key, "POST", "", input="More.", previous_response_id=made["id"]).status_code == 400
         assert ask(key, "POST", "", input=[item]).status_code == 404
     assert ask(ADA, "GET", f"/{made['id']}").json() == made
+
+
+def test_without_an_admin_key_no_key_opens_its_routes(http):
+    for method, route in ADMIN_ROUTES:
+        assert http.request(method, route).status_code == 403
+        assert http.request(method, route, headers={"authorization": ""}).status_code in (401, 403)

@@ -1,6 +1,6 @@
 from rich.console import Console
 
-from headrace.cli.status import replica_table
+from headrace.cli.status import model_tables
 from tests.cli.running import on_a_terminal, run
 from tests.serving import user
 
@@ -63,5 +63,5 @@ def test_a_watched_status_shows_trends(cluster):
     state, pasts, console = cluster.client.cluster(), {}, Console(width=100, record=True)
     for running in (0, 2, 4):
         busy = [each | {"running": running, "queued": 0} for each in state["replicas"]]
-        console.print(replica_table(state | {"replicas": busy}, pasts))
+        console.print(model_tables(state | {"replicas": busy}, pasts))
     assert console.export_text().count("▁▅█") == 2

@@ -80,7 +80,7 @@ def test_a_harmless_flag_is_named_in_a_warning(caplog):
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching is not supported"),
         ("--kv-cache-dtype fp8_e5m2", "`kv_cache_dtype` must be auto, fp8 or fp8_e4m3, not fp8_e5m2"),
         ("-pp 2", "--pipeline-parallel-size"),
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--enable-prompt-embeds", "--enable-prompt-embeds is not supported"),
         ("--task score", "--rerank-model"),
         ("--hf-token hunter2", "set HF_TOKEN"),
         ("--speculative-config.method ngram", "--draft-model"),

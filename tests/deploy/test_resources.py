@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.deploy.resources import check_free, promised_nodes, replica_share
+from headrace.deploy.resources import check_free, plan_shares, promised_nodes, replica_share
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 
@@ -47,3 +47,11 @@ def test_a_busy_cluster_is_refused():
 def test_a_serve_config_may_come_before_its_workers(settings, live, expected):
     share = replica_share(Settings(**settings), promised_nodes(Settings(**settings), live))
     assert (share.replicas, 0 if share.num_gpus else share.num_cpus, share.num_gpus) == expected
+
+
+def test_several_models_divide_the_cores_and_take_only_their_own_gpus():
+    settings = Settings(model="a", models=[{"model": "b", "replicas": 0, "max_replicas": 3, "num_gpus": 0.5}])
+    assert plan_shares(settings, [{"CPU": 8}]) == [(1, 2, 2, 0), (0, 2, 2, 0)]
+    assert plan_shares(settings, [{"CPU": 8, "GPU": 4}]) == [(1, 1, 1, 1), (0, 1, 0.5, 0.5)]
+    with pytest.raises(StartupError, match="need 2 GPUs"):
+        check_free(Settings(model="a", models=[{"model": "b"}]), [{"CPU": 8, "GPU": 1}], {"CPU": 8, "GPU": 1})

@@ -49,7 +49,7 @@ def run_changed(engine, folder):
         add_weights(engine, "bad", folder / "missing")
     add_weights(engine, "new", folder / "new")
     engine.sleep()
-    engine.runner.weights.wake()
+    engine.wake()
     install(engine.runner, folder / "adapter", 1)
     changed = sequences()
     for number, sequence in enumerate(changed):

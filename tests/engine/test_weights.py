@@ -149,7 +149,7 @@ def test_sleep_loses_the_cache_and_nothing_else(tiny_model, other_model, backend
     assert set(engine.cache.take_changes().values()) == {False}
     assert not engine.step().sequence_ids
     add_weights(engine, "new", other_model)
-    engine.runner.weights.wake()
+    engine.wake()
     assert finish(engine, again := request(speculative=True)) == before and again.num_cached_tokens == 0
     assert finish(engine, request("new")) == [alone(other_model, backend=backend)]
 

@@ -52,13 +52,13 @@ def _run_and_record(folder, settings):
 def _run_reference(folder, given_scores):
     recorded, runner = [], Runner(folder, engine_config(**REFERENCE))
 
-    def route_alike(x, router):
+    def route_alike(x, router, adapters):
         logits = functional.linear(x, router.matrix.view(router.num_experts, -1), router.bias)
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
         shift = given_scores[len(recorded)] - scores
         recorded.append(scores)
         bias = shift if router.choice_bias is None else shift + router.choice_bias
-        return route(x, replace(router, choice_bias=bias))
+        return route(x, replace(router, choice_bias=bias), adapters)
 
     with patch("headrace.ops.reference.ops.route", route_alike):
         return forward_in_pieces(runner), recorded

@@ -17,7 +17,7 @@ def test_quantized_weights_are_another_model(tiny_model):
 
 @pytest.mark.parametrize("setting", ["quantize", "quantization"])
 def test_a_replica_reports_its_rounding(tiny_model, setting):
-    reporter = Reporter(make_engine(tiny_model, **{setting: "fp8"}), "replica", "node", int)
+    reporter = Reporter(make_engine(tiny_model, **{setting: "fp8"}), "replica", "node", "", int)
     assert reporter.take(0).status.dtype == "fp8"
 
 

@@ -191,4 +191,4 @@ def test_a_deep_model_takes_no_more_buffers_than_a_shallow_one(monkeypatch):
         native_model(build)
         return len(shapes)
 
-    assert count_buffers(94) == count_buffers(1) == 4
+    assert count_buffers(94) == count_buffers(1) == 3

@@ -37,10 +37,10 @@ def test_capacity_is_what_each_replica_reports():
     roster.update(report("small", max_num_seqs=64))
     roster.update(report("large", max_num_seqs=256))
     assert [member.view.capacity for member in roster.ready()] == [64, 256]
-    assert roster.max_num_seqs == 160
+    assert roster.max_num_seqs("") == 160
     serving.clear()
     roster.age(0)
-    assert roster.max_num_seqs == 256
+    assert roster.max_num_seqs("") == 256
 
 
 def test_the_backlog_counts_a_shared_prefix_once():

@@ -172,3 +172,12 @@ def test_round_robin_skips_replicas_that_are_full_or_removed():
     policy.update(views[2], 1, 0, 0, [], [], False)
     assert [place(policy, BLANK).id for _ in range(5)] == list("02303")
     assert policy.choose(BLANK, 0) is None
+
+
+def test_an_adapters_streams_go_to_its_holder_until_that_is_much_busier():
+    (policy, views), stream = cluster(3), replace(BLANK, adapter="red")
+    policy.adapters.update(views[2], ["red"])
+    assert [place(policy, stream) is views[2] for _ in range(10)] == [True] * 8 + [False] * 2
+    assert policy.adapters.holders("red").bit_count() == 2  # the second has it for its open streams
+    policy.drop(views[2])
+    assert policy.adapters.holders("red").bit_count() == 1 and not policy.adapters.holders("blue")

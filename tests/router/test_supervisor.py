@@ -173,9 +173,9 @@ async def test_the_model_is_known_as_soon_as_a_replica_takes_streams():
     serving = set()
     roster = Roster(10, serving.__contains__)
     roster.update(report("a"))
-    assert roster.model is None
+    assert not roster.models()
     serving.add("a")
-    assert roster.model.fingerprint == "f"
+    assert roster.models()[""].fingerprint == "f"
 
 
 async def test_a_router_lets_go_of_a_stream_that_another_has_adopted(rig):

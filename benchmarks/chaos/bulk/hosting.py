@@ -67,7 +67,7 @@ def host(socket: Path, settings: Settings) -> None:
     logging.basicConfig(
         filename=socket.parents[2] / "actors.log", format=f"%(asctime)s {socket.name} %(message)s"
     )
-    replica = SimpleNamespace(replica_id=SimpleNamespace(unique_id=socket.name))
+    replica = SimpleNamespace(replica_id=SimpleNamespace(unique_id=socket.name), app_name="chaos")
     with (
         patch("ray.serve.get_replica_context", return_value=replica),
         patch("ray.get_runtime_context", return_value=SimpleNamespace(get_node_id=lambda: "local")),
@@ -95,7 +95,7 @@ async def _host(socket: Path, settings: Settings) -> None:
 
     with closing(await asyncio.start_unix_server(answer, socket)):
         while not is_leaving.is_set() and os.getppid() == parent:
-            membership.serving = set(os.listdir(cluster / "replica"))
+            membership.serving["chaos"] = set(os.listdir(cluster / "replica"))
             if hasattr(actor, "check_health"):
                 await actor.check_health()
             await asyncio.sleep(_UPDATE_S)

@@ -1,34 +1,23 @@
-"""/v1/models in Anthropic's shape. It lists only the model that writes messages."""
+"""/v1/models in Anthropic's shape."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
-
-from headrace.api.gateway import Gateway
-from headrace.protocol.errors import NotFoundError, UnavailableError
 
 Json = dict[str, Any]
 
 
-async def model_page(gateway: Gateway) -> Json:
-    name = gateway.settings.model_name
-    return {"data": [await model_info(gateway, name)], "has_more": False, "first_id": name, "last_id": name}
+def model_page(infos: list[Json]) -> Json:
+    return {"data": infos, "has_more": False, "first_id": infos[0]["id"], "last_id": infos[-1]["id"]}
 
 
-async def model_info(gateway: Gateway, name: str) -> Json:
-    if name != gateway.settings.model_name:
-        raise NotFoundError(
-            f"This cluster writes messages only with {gateway.settings.model_name!r}.", "model"
-        )
-    context = None
-    with suppress(UnavailableError):  # it is still loading
-        context = (await gateway.model()).max_model_len
+def model_info(card: Json) -> Json:
+    """From OpenAI's shape."""
     return {
         "type": "model",
-        "id": name,
-        "display_name": name,
-        "created_at": datetime.fromtimestamp(gateway.started, UTC).isoformat(),
+        "id": card["id"],
+        "display_name": card["id"],
+        "created_at": datetime.fromtimestamp(card["created"], UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": context,
-        "max_tokens": context,
+        "max_input_tokens": card["max_model_len"],
+        "max_tokens": card["max_model_len"],
     }

@@ -11,7 +11,7 @@ from headrace.api.anthropic.request import CountRequest, MessagesRequest
 from headrace.api.bodies import key_in_header, read_body
 from headrace.api.gateway import Gateway
 from headrace.api.offload import offload
-from headrace.api.wire import Reply, WhileConnected
+from headrace.api.wire import Reply, WhileConnected, version_header
 from headrace.protocol.errors import HeadraceError
 from headrace.protocol.events import Event
 
@@ -36,8 +36,8 @@ async def _answer(gateway: Gateway, http: Request, request: MessagesRequest, siz
     chat = await offload(size, request.to_chat)
     if not chat.context_key and (key := key_in_header(http, "x-session-id")):
         chat.context_key = key
-    specs, tickets = await gateway.admit(chat, size)
-    output = Output(request, gateway.settings.model_name, specs[0])
+    served, specs, tickets = await gateway.admit(chat, size)
+    output, reply.headers = Output(request, served.name, specs[0]), version_header(specs[0].weight_version)
     async with gateway.follow(specs, tickets) as events:
         if request.stream:
             return await _stream(http, output, events, reply)
@@ -62,7 +62,8 @@ async def _stream(http: Request, output: Output, events: AsyncIterator[Event], r
 
 async def _count(gateway: Gateway, http: Request, request: CountRequest, size: int, reply: Reply) -> None:
     chat = await offload(size, request.to_chat)
-    num_tokens = await gateway.admission.count_tokens(chat, size, await gateway.model())
+    model = (await gateway.models.find(chat.model)).model
+    num_tokens = await model.admission.count_tokens(chat, size, await gateway.models.info(model))
     await reply.json({"input_tokens": num_tokens}, {"request-id": request_id(http.scope)})
 
 

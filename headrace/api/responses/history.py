@@ -57,11 +57,16 @@ class History:
     async def current(self, response_id: str) -> Record:
         return await self.with_output(await self.find(response_id))
 
+    def output_of(self, record: Record) -> Output:
+        """To read its stream's events into."""
+        model = self._gateway.models.last_known(record.response["model"])
+        return Output(record.response, model.admission.text.tokenizer)
+
     async def with_output(self, record: Record) -> Record:
         """One in the background is brought up to date from its stream's log."""
         if not record.response["background"]:
             return record
-        output, after = Output(record.response, self._gateway.tokenizer), -1
+        output, after = self.output_of(record), -1
         while True:
             events, end = await self._gateway.store.read(record.stream_id, after)
             if end is None:  # a poll of a running one needs only its status, however long its log is

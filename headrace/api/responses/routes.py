@@ -12,10 +12,9 @@ from headrace.api.bodies import read_request
 from headrace.api.deltas import stream_error
 from headrace.api.gateway import Gateway
 from headrace.api.responses.history import History, Record
-from headrace.api.responses.output import Output
 from headrace.api.responses.request import ResponsesRequest
 from headrace.api.responses.turn import Turn, admit_turn
-from headrace.api.wire import Reply, WhileConnected, json_response, list_response, typed_event
+from headrace.api.wire import Reply, WhileConnected, json_response, list_response, typed_event, version_header
 from headrace.protocol.errors import HeadraceError, InvalidRequestError, NotFoundError, UnavailableError
 from headrace.streams.records import Kept
 
@@ -36,7 +35,7 @@ def response_routes(gateway: Gateway) -> APIRouter:
         after = _number(http, "starting_after", default=-1, least=-1, most=10**9)
         record = await history.find(response_id)
         _check_background(record, "streamed again")
-        return WhileConnected(partial(_replay, gateway, record, after))
+        return WhileConnected(partial(_replay, gateway, history, record, after))
 
     @routes.post("/{response_id}/cancel")
     async def cancel(response_id: str) -> Response:
@@ -69,12 +68,13 @@ async def _answer(
     gateway: Gateway, history: History, request: ResponsesRequest, size: int, reply: Reply
 ) -> None:
     turn = await admit_turn(gateway, history, request, size)
+    reply.headers = version_header(turn.specs[0].weight_version)
     if not request.background:
         return await _answer_now(gateway, history, turn, bool(request.stream), reply)
     kept = Kept(turn.record.to_json(), history.stored.ttl_s)
     await asyncio.shield(gateway.submit_kept(turn.specs, turn.tickets, kept))
     if request.stream:
-        await _replay(gateway, turn.record, -1, reply)
+        await _replay(gateway, history, turn.record, -1, reply)
     else:
         await reply.json(turn.record.response, {"x-request-id": turn.record.stream_id})
 
@@ -82,7 +82,7 @@ async def _answer(
 async def _answer_now(
     gateway: Gateway, history: History, turn: Turn, is_streamed: bool, reply: Reply
 ) -> None:
-    record, output = turn.record, Output(turn.record.response, gateway.tokenizer)
+    record, output = turn.record, history.output_of(turn.record)
     unsent: list[Json] = []
     try:
         async with gateway.follow(turn.specs, turn.tickets) as events:
@@ -113,9 +113,9 @@ async def _answer_now(
         await reply.json(record.response, _headers(record.stream_id, output.replica))
 
 
-async def _replay(gateway: Gateway, record: Record, after: int, reply: Reply) -> None:
+async def _replay(gateway: Gateway, history: History, record: Record, after: int, reply: Reply) -> None:
     """A background response's events that are numbered above `after`, until it ends."""
-    output = Output(record.response, gateway.tokenizer)
+    output = history.output_of(record)
     await reply.start({"x-request-id": record.stream_id})
     async with aclosing(gateway.reader.events(record.stream_id)) as events:
         async for event in events:

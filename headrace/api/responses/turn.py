@@ -44,13 +44,13 @@ async def admit_turn(gateway: Gateway, history: History, request: ResponsesReque
             size = _grown(size, len(orjson.dumps(item)))
     try:
         items, chat = await offload(size, _translate, request, earlier, referenced)
-        specs, tickets = await gateway.admit(chat, size)
+        served, specs, tickets = await gateway.admit(chat, size)
     except HeadraceError as error:
         rename_fields(error)
         raise
     if previous:
         tickets = [replace(tickets[0], home=previous.replica)]
-    response = new_response(request, specs[0], gateway.settings.model_name)
+    response = new_response(request, specs[0], served.name)
     # A first turn has no key of its own, so that it goes where its prefix is. Its id is the later turns' key.
     context_key = request.context_key or request.prompt_cache_key or response["id"]
     return Turn(Record(response, items, context_key), specs, tickets)

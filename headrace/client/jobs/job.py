@@ -92,7 +92,8 @@ class Job:
         sender = Sender(
             client._connection, patience, _checked(defaults), bool(self._input.is_openai_batch), chat, system
         )
-        places, asked = (await patience.call(client.cluster))["router"]["places"], time.monotonic()
+        model = (defaults or {}).get("model")
+        places, asked = _count_places(await patience.call(client.cluster), model), time.monotonic()
         self.progress, began = self._count_kept(), asked
         running: set[asyncio.Task[None]] = set()
 
@@ -115,7 +116,7 @@ class Job:
                 ):
                     if time.monotonic() > asked + _RESIZE_S:
                         with suppress(QueueFullError, UnavailableError):
-                            places = (await client.cluster())["router"]["places"]
+                            places = _count_places(await client.cluster(), model)
                         asked = time.monotonic()
                     await leave_at_most((concurrency or places or 1) - 1)
                     running.add(asyncio.create_task(answer(row)))
@@ -138,6 +139,12 @@ class Job:
         progress.prompt_tokens += usage.get("prompt_tokens", 0)
         progress.completion_tokens += usage.get("completion_tokens", 0)
         progress.cached_tokens += usage.get("prompt_tokens_details", usage).get("cached_tokens", 0)
+
+
+def _count_places(cluster: Json, model: str | None) -> int:
+    """Of the model that the job names, or else of all, since its rows may name any."""
+    named = [each for each in cluster.get("models", ()) if model in (each["name"], *each["adapters"])]
+    return int((named[0] if named else cluster["router"])["places"])
 
 
 def _checked(defaults: Mapping[str, Any] | None) -> Json:

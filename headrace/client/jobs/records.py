@@ -58,7 +58,10 @@ def _error(row: Row, error: HeadraceError) -> Json:
 
 def _choice(result: Result) -> dict[str, Any]:
     choice = {name: getattr(result, name) for name in ("text", "finish_reason", "seed")}
-    extras = {name: getattr(result, name) for name in ("reasoning", "tool_calls", "prompt_logprobs")}
+    extras = {
+        name: getattr(result, name)
+        for name in ("reasoning", "tool_calls", "prompt_logprobs", "weight_version")
+    }
     if result.tokens and result.tokens[0].keys() & {"logprob", "confidence", "time_ms"}:
         extras["tokens"] = result.tokens
     return (

@@ -27,9 +27,10 @@ def fetch_adapter(source: str) -> Path:
     """The folder of a path or a Hub id. An adapter that cannot run is refused by its config."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        from headrace.models.hub import open_unless_path
+        from headrace.models.hub import Snapshot, check_may_be_id
 
-        snapshot = open_unless_path(source, first=[CONFIG], last=[WEIGHTS])
+        check_may_be_id(source)
+        snapshot = Snapshot(source, None, first=[CONFIG], last=[WEIGHTS])
         read_adapter_config(snapshot.folder)
         snapshot.fetch_required([WEIGHTS])
         folder = snapshot.folder

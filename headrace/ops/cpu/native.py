@@ -60,7 +60,7 @@ class Matrix(Structure):
 
 
 class Codes(Structure):
-    _fields_ = fields(c_void_p, "data") + fields(c_int64, "stride row_bytes")
+    _fields_ = fields(c_void_p, "data") + fields(c_int64, "stride row_bytes") + fields(c_int32, "is_bfloat16")
 
 
 class Rows(Structure):
@@ -127,7 +127,7 @@ SIGNATURES = {
     "snapshot_bytes": (c_long, (POINTER(DeltaNet),)),
     "slot_bytes": (c_long, (POINTER(DeltaNet),)),
     "finish": (None, (c_long,)),
-    "pack": (None, (POINTER(Matrix), c_void_p, c_int32, c_int32)),
+    "pack": (None, (POINTER(Matrix), POINTER(Codes), c_void_p, c_int32, c_int32)),
     "pack_codes": (None, (POINTER(Matrix), POINTER(Codes), c_void_p, c_int32, c_int32)),
     "copy": (c_long, (c_void_p, c_void_p, c_long, c_long, c_long)),
     "scatter": (c_long, (c_void_p, c_void_p, c_void_p, c_long)),

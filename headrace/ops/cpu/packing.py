@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headrace.ops.cpu import native
 from headrace.ops.cpu.arena import Arena
@@ -117,14 +116,17 @@ class Packer:
             _write_scales(own, weight, rows)  # first, since recoding FP8 changes them
             self._write_codes(packed.matrix, first, weight.codes, rows)
             return
+        if weight.dtype in (torch.bfloat16, torch.float32):
+            return self._write_values(packed.matrix, first, weight, rows)
         for part in rows.split(_PACK_ROWS):
-            values = weight.index_select(0, part).float()
-            if missing := packed.matrix.inputs - values.shape[1]:
-                values = pad(values, (0, missing))
-            self._library.headrace_pack(
-                self._device.context, packed.matrix, values.data_ptr(), first, len(part)
-            )
+            values, in_turn = weight.index_select(0, part).float(), torch.arange(len(part), dtype=torch.int32)
+            self._write_values(packed.matrix, first, values, in_turn)
             first += len(part)
+
+    def _write_values(self, matrix: native.Matrix, first: int, values: Tensor, rows: Tensor) -> None:
+        values, size = values if values.stride(1) == 1 else values.contiguous(), values.itemsize
+        source = native.Codes(values.data_ptr(), size * values.stride(0), size * values.shape[1], size == 2)
+        self._library.headrace_pack(self._device.context, matrix, source, rows.data_ptr(), first, len(rows))
 
     def _write_codes(self, matrix: native.Matrix, first: int, codes: Tensor, rows: Tensor) -> None:
         codes = codes if codes.stride(1) == 1 else codes.contiguous()

@@ -22,7 +22,7 @@ FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
 
 def to_chat(**fields):
     body = json.dumps({"max_tokens": 5, "messages": user("Hi")} | fields).encode()
-    return bodies._parse(body, MessagesRequest).to_chat()
+    return bodies.parse_body(body, MessagesRequest).to_chat()
 
 
 def text(words, **more):

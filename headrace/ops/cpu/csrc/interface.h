@@ -30,10 +30,11 @@ struct Matrix {
   bool is_compact() const { return storage == kCompact; }
 };
 
-// The rows of a quantized matrix, before they are packed.
+// The rows of a matrix, before they are packed.
 struct Codes {
   const char* data;
   int64_t stride, row_bytes;
+  int32_t is_bfloat16;  // of a plain matrix, which is otherwise in float32
 };
 
 // Activations, in float32. What lies past a row's `size` numbers may be read, and may be anything.

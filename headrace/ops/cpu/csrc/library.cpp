@@ -96,9 +96,9 @@ long headrace_slot_bytes(Context*, const DeltaNet* net) { return 4 * HeadLayout(
 
 void headrace_finish(Context* context, long call) { context->pool().finish(call); }
 
-void headrace_pack(Context* context, const Matrix* matrix, const float* weights, int first, int count) {
+void headrace_pack(Context* context, const Matrix* matrix, const Codes* weights, const int32_t* rows, int first, int count) {
   context->pool().finish(context->submit([=](Step& step) {
-    with_format(step.format, [&](auto format) { pack<decltype(format)>(step, *matrix, weights, first, count); });
+    with_format(step.format, [&](auto format) { pack<decltype(format)>(step, *matrix, *weights, rows, first, count); });
   }));
 }
 

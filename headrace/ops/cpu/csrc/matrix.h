@@ -78,13 +78,28 @@ struct Packed {
   }
 };
 
-// Packs float32 [count, matrix.inputs] as the outputs from `first` on, a multiple of kLanes.
+// One row in float32, padded with zeros to `size`.
+inline void widen_row(const char* row, long bytes, bool is_bfloat16, float* out, long size) {
+  const long count = bytes / (is_bfloat16 ? 2 : 4);
+  if (is_bfloat16) {
+    for (long i = 0; i < count; i++) store(out + i, uint32_t{load<uint16_t>(row + 2 * i)} << 16);
+  } else {
+    std::memcpy(out, row, bytes);
+  }
+  std::fill(out + count, out + size, 0.0f);
+}
+
+// Packs these `rows` of the weights as the outputs from `first` on. `first` and `count` are multiples of kLanes.
 template <class Format>
-void pack(Step& step, const Matrix& matrix, const float* weights, long first, long count) {
-  step.team.run(divide_up(count, kLanes), [&](long strip) {
+void pack(Step& step, const Matrix& matrix, const Codes& weights, const int32_t* rows, long first, long count) {
+  step.team.run(count / kLanes, [&](long strip) {
     uint16_t* encoded = step.own.halves.reserve(matrix.inputs);
-    const long row = strip * kLanes;
-    Packed<Format>{matrix}.write(first + row, weights + row * matrix.inputs, std::min<long>(kLanes, count - row), encoded);
+    float* widened = step.own.floats.reserve(kLanes * matrix.inputs);
+    for (long lane = 0; lane < kLanes; lane++) {
+      const char* row = weights.data + rows[strip * kLanes + lane] * weights.stride;
+      widen_row(row, weights.row_bytes, weights.is_bfloat16, widened + lane * matrix.inputs, matrix.inputs);
+    }
+    Packed<Format>{matrix}.write(first + strip * kLanes, widened, kLanes, encoded);
   });
 }
 

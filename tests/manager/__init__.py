@@ -1,0 +1,1 @@
+"""One cluster whose models, adapters and weights the tests change. Each test undoes its changes."""
