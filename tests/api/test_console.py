@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
@@ -11,8 +12,8 @@ MARKUP = '<img src=x onerror="document.title=1">'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-@pytest.fixture
-def page(cluster):
+@contextmanager
+def console(cluster, **options):
     from playwright.sync_api import sync_playwright
 
     program = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -20,13 +21,19 @@ def page(cluster):
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=program, args=[*QUIET, only_loopback])
-        page, urls, errors = browser.new_page(viewport={"width": 1100, "height": 640}), [], []
+        page, urls, errors = browser.new_page(viewport={"width": 1100, "height": 640}, **options), [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(cluster.url)
         yield page
         browser.close()
     assert not errors and all(url.startswith(cluster.url) for url in urls)
+
+
+@pytest.fixture
+def page(cluster):
+    with console(cluster) as opened:
+        yield opened
 
 
 def send(page, **fields):
