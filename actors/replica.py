@@ -103,7 +103,8 @@ class ReplicaActor:
         """Serve's autoscaler hears only from the replicas, so they pass the router's figure on."""
         with suppress(UnavailableError):
             if (demand := await self._store.demand(self._pool)) is not None:
-                return {"demand": demand}
+                follower = self._replica.follower  # one stays in sleep, to read the weights of an update
+                return {"demand": max(demand, bool(follower and follower.is_asleep))}
         return {}
 
     async def check_health(self) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve import Application
 
 from headrace.deploy.models import locate_entry
 from headrace.deploy.preflight import check_ranks
 from headrace.deploy.removal import added_applications
-from headrace.deploy.replicas import bind_replicas
+from headrace.deploy.replicas import LIGHT, bind_replicas
 from headrace.deploy.resources import Share, check_room, live_nodes, share_of
 from headrace.deploy.rollout import roll_out
 from headrace.manager.sources import resolved
@@ -46,7 +47,7 @@ class Launcher:
     def start(self, application: str, model: str, settings: Settings, is_configured: bool) -> None:
         try:
             share = self._share(settings, is_configured)
-            roll_out(bind_replicas(settings, share, self.cluster_id, model), application)
+            roll_out(_with_ingress(bind_replicas(settings, share, self.cluster_id, model)), application)
         except StartupError as error:
             raise StartupError(f"Model {model!r}: {error.message}") from None
 
@@ -68,9 +69,20 @@ class Launcher:
         if is_configured or (self.may_grow and settings.threads):
             return share
         if not share.num_gpus and settings.tensor_parallel == 1:
-            return share._replace(
-                num_cpus=0
-            )  # the configured models have reserved the cores, so it shares them
+            return share._replace(num_cpus=0)  # the configured models have reserved the cores
         if not self.may_grow:
             check_room([(settings, share)], ray.available_resources())
         return share
+
+
+class _Ingress:
+    def __init__(self, replicas: object) -> None:
+        """Nothing calls it, so it never starts."""
+
+
+def _with_ingress(replicas: Application) -> Application:
+    """Under HAProxy, Serve refuses an ingress with a request router of its own, which the replicas have."""
+    idle = {"min_replicas": 0, "max_replicas": 1}
+    return serve.deployment(_Ingress, name="ingress", autoscaling_config=idle, ray_actor_options=LIGHT).bind(
+        replicas
+    )

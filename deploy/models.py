@@ -1,5 +1,6 @@
 """Fetches what the settings name, so that a fault shows before Ray is up and no path is relative."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -41,7 +42,7 @@ def _locate(settings: Settings, progress: Callable[[str], None], nodes_fetch: bo
     folders: dict[str, Path] = {}
 
     def is_fetched_by_nodes(source: str) -> bool:
-        return nodes_fetch and not Path(source).expanduser().exists()
+        return nodes_fetch and not Path(os.path.expanduser(source)).exists()
 
     def locate(name: str, weights: bool = False) -> Path:
         source: str = getattr(settings, name)

@@ -1,6 +1,5 @@
 """Starts the Serve application from the driver, and drains it."""
 
-import re
 import time
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
 from headrace.protocol.errors import StartupError
+from headrace.protocol.tracebacks import own_error, without_colours
 
 _STARTS_PER_REPLICA = 3  # as Serve allows, but it stops counting once any replica runs
 _FAILED_START = "A replica failed to start"
@@ -28,7 +28,7 @@ def roll_out(application: Application, name: str) -> None:
                 failures.setdefault(part, set()).add(message)  # each has its process's id
             most_failures = _STARTS_PER_REPLICA * max(sum(deployment.replica_states.values()), 1)
             has_given_up = deployment.status == "DEPLOY_FAILED" or len(failures.get(part, ())) > most_failures
-            if has_given_up or _own_error(message):
+            if has_given_up or own_error(message):
                 raise StartupError(one_line(message))
         if status.status == "DEPLOY_FAILED":
             raise StartupError(one_line(status.message))
@@ -51,14 +51,5 @@ def drain(name: str, limit_s: float) -> None:
 
 def one_line(text: str) -> str:
     """Serve reports a failed constructor with its whole traceback."""
-    lines = _plain(text).strip().splitlines() or ["Serve gave no cause."]
-    return _own_error(text) or f"The cluster did not start: {lines[-1]}"
-
-
-def _own_error(text: str) -> str | None:
-    found = re.findall(r"(?:Startup|Download)Error: (.+)", _plain(text))
-    return found[-1] if found else None
-
-
-def _plain(text: str) -> str:
-    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+    lines = without_colours(text).strip().splitlines() or ["Serve gave no cause."]
+    return own_error(text) or f"The cluster did not start: {lines[-1]}"

@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from headrace.protocol.cluster import START_PATIENCE_S, ClusterState, Elsewhere, Ticket
-from headrace.protocol.errors import HeadraceError, NotFoundError
+from headrace.protocol.errors import HeadraceError, NotFoundError, StartupError, UnavailableError
 from headrace.router.demand import model_loads
 from headrace.router.dispatcher import Dispatcher
 from headrace.router.handles import ReplicaHandles
@@ -22,10 +22,13 @@ from headrace.router.supervisor import SETTLING_S, Supervisor
 from headrace.settings import Settings
 from headrace.streams.store import Store
 
+_FAULT_S = 5  # for which callers hear of a failed start, before it is tried again
+
 
 class RouterActor:
     async def __init__(self, settings: Settings, cluster_id: str, replicas: DeploymentHandle) -> None:  # type: ignore[misc]
         self._handles, self._starting = ReplicaHandles(cluster_id, replicas), set[str]()
+        self._start_faults: dict[str, str] = {}  # by model
         self._id, self._store = serve.get_replica_context().replica_id.unique_id, Store(settings.keyspace())
         make_policy = RoundRobin if settings.routing == "round_robin" else Policy
         roster = self._roster = Roster(settings.replica_timeout_s, self._is_serving, make_policy)
@@ -56,6 +59,8 @@ class RouterActor:
         await self._dispatcher.release(context)
 
     async def start_replica(self, model: str) -> None:
+        if fault := self._start_faults.get(model):
+            raise UnavailableError(fault, code="start_failed")
         self._start_replica(model)
 
     async def abort(self, model: str) -> None:
@@ -118,7 +123,12 @@ class RouterActor:
     def _start_replica(self, model: str) -> None:
         async def call() -> None:
             with suppress(Exception):  # Ray raises many kinds, and whoever still waits asks again
-                await asyncio.wait_for(self._handles.await_replica(model), START_PATIENCE_S)
+                try:
+                    await asyncio.wait_for(self._handles.await_replica(model), START_PATIENCE_S)
+                except StartupError as error:
+                    self._start_faults[model] = error.message
+                    await asyncio.sleep(_FAULT_S)
+            self._start_faults.pop(model, None)
             self._starting.remove(model)
 
         if model not in self._starting:

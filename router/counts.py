@@ -11,6 +11,7 @@ class Counts:
     open: Counter[tuple[str, bool]] = field(default_factory=Counter)  # by tenant, and whether they are bulk
     running: Counter[str] = field(default_factory=Counter)  # by tenant
     users: Counter[str] = field(default_factory=Counter)  # by the key of their weights, and of their adapter
+    num_admitted: int = 0
 
     @property
     def num_open(self) -> int:
@@ -19,6 +20,7 @@ class Counts:
     def count(self, ticket: Ticket, change: int) -> None:
         """1 for a stream that opens, -1 for one that closes."""
         self.open[ticket.tenant, ticket.is_bulk] += change
+        self.num_admitted += change > 0
         for key in (ticket.weights, ticket.adapter) if ticket.adapter else (ticket.weights,):
             if count := self.users.pop(key, 0) + change:
                 self.users[key] = count

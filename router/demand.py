@@ -24,6 +24,7 @@ def model_loads(dispatcher: Dispatcher) -> dict[str, ModelLoad]:
             info=infos.get(model),
             queued=counts.num_open - counts.running.total(),
             open=counts.num_open,
+            admitted=counts.num_admitted,
             places=roster.places[model],
             demand=demand(replicas[model], counts.num_open, backlogs[model], roster.max_num_seqs(model)),
             keys_in_use=tuple(counts.users),

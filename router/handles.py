@@ -6,7 +6,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from headrace.protocol.cluster import model_application
+from headrace.protocol.errors import StartupError
 from headrace.protocol.registry import MAIN_MODEL
+from headrace.protocol.tracebacks import own_error
+
+_POLL_S = 2
 
 
 class ReplicaHandles:
@@ -29,10 +33,25 @@ class ReplicaHandles:
         return self._handles[model]
 
     async def await_replica(self, model: str) -> None:
-        """Serve starts one for a call that waits, if the model has scaled to zero."""
+        """Serve starts one for a call that waits, if the model has scaled to zero.
+
+        Raises StartupError if replicas cannot start.
+        """
         call = (await self.of(model)).ping.remote()
+        answer = asyncio.ensure_future(call)
         try:
-            await call
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
+            while True:
+                await asyncio.wait([answer], timeout=_POLL_S)
+                if answer.done() and not answer.exception():
+                    return
+                if cause := await self._start_fault(model):
+                    raise StartupError(f"Its replica cannot start: {cause}")
+                if answer.done():
+                    answer.result()
+        finally:
+            if answer.cancel():
+                call.cancel()
+
+    async def _start_fault(self, model: str) -> str | None:
+        status = (await asyncio.to_thread(serve.status)).applications.get(self.application(model))
+        return own_error(status.deployments["replica"].message) if status else None

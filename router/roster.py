@@ -121,6 +121,11 @@ class Roster:
             each for each in self.members.values() if each.status.state != "serving" and self._is_up(each)
         ]
 
+    def lacks_weights(self, model: str) -> bool:
+        """It has replicas, and none can get the present ones."""
+        states = {each.status.state for each in self.resting() if each.status.model == model}
+        return states == {"without_weights"} and not self.places[model]
+
     def _enrol(self, report: Report) -> Member:
         status, model = report.status, report.model
         policy = self.policies.get(model.fingerprint) or self._make_policy()

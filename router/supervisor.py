@@ -131,6 +131,8 @@ class Supervisor:
                 self._start_replica(dispatcher.queues[name].model)
             if places and num_beats * self._beat_s > min(_MODEL_PATIENCE_S, self._patience_s):
                 fault = "model_changed", "It was submitted to another model."
+            elif roster.lacks_weights(dispatcher.queues[name].model):
+                fault = "model_changed", "No replica can read the model's present weights. Update them again."
             elif num_beats * self._beat_s > self._patience_s:
                 fault = "unavailable", "No replica has come back to run it."
             else:

@@ -14,12 +14,12 @@ from headrace.api.uploads import current_upload
 from headrace.api.wire import json_response
 from headrace.protocol import admin
 from headrace.protocol.errors import AuthenticationError, ForbiddenError, InvalidRequestError
-from headrace.protocol.fields import explain
+from headrace.protocol.fields import Body, explain
 
 _PIECE_BYTES = 4 << 20
 
 Call = Callable[..., Awaitable[Any]]  # a method of the manager, by its name
-Options = TypeVar("Options", bound=admin.Wake)
+Options = TypeVar("Options", bound=Body)
 
 
 def admin_routes(gateway: Gateway, call_manager: Call | None) -> APIRouter:
@@ -105,15 +105,16 @@ def admin_routes(gateway: Gateway, call_manager: Call | None) -> APIRouter:
         return await change("The model is added.", "add_model", request.model_dump(exclude_none=True))
 
     @routes.delete("/v1/models/{model:path}")
-    async def remove_model(model: str) -> Response:
-        return await change("The model is removed.", "remove_model", model)
+    async def remove_model(http: Request, model: str) -> Response:
+        request = await _read_options(http, admin.RemoveModel)
+        return await change("The model is removed.", "remove_model", model, request.mode == "abort")
 
     return routes
 
 
 async def _read_options(http: Request, kind: type[Options]) -> Options:
     """From the query, as vLLM takes them, or from a body."""
-    body = await current_upload.get().read(0)
+    body = await current_upload.get().read(0) if http.method == "POST" else b""
     stated = parse_body(body, kind).model_dump(exclude_none=True) if body.strip() else {}
     try:
         return kind.model_validate(dict(http.query_params) | stated)

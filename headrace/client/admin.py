@@ -1,6 +1,7 @@
 """Changes what a cluster serves. Every call needs the admin key, and returns once the change is made."""
 
 import asyncio
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -56,11 +57,13 @@ class AsyncAdmin:
 
     async def add_model(self, model: Source, **settings: Any) -> None:
         """`settings` are those of an entry of `models`."""
-        await self._transport.as_admin("POST", "/v1/models", {"model": _located(model), **settings})
+        entry = json.loads(json.dumps({"model": _located(model), **settings}, default=_located))
+        await self._transport.as_admin("POST", "/v1/models", entry)
 
-    async def remove_model(self, name: str) -> None:
-        """Once its open streams have ended."""
-        await self._transport.as_admin("DELETE", f"/v1/models/{quote(name, safe='').replace('.', '%2E')}")
+    async def remove_model(self, name: str, *, abort: bool = False) -> None:
+        """Once its open streams have ended, or with `abort` have been cancelled."""
+        route = f"/v1/models/{quote(name, safe='').replace('.', '%2E')}"
+        await self._transport.as_admin("DELETE", route + "?mode=abort" * abort)
 
     async def _upload(self, tensors: Tensors) -> Json:
         """The next shard is made while the last one travels."""
@@ -104,13 +107,13 @@ class Admin:
     def add_model(self, model: Source, **settings: Any) -> None:
         wait(self._admin.add_model(model, **settings))
 
-    def remove_model(self, name: str) -> None:
-        wait(self._admin.remove_model(name))
+    def remove_model(self, name: str, *, abort: bool = False) -> None:
+        wait(self._admin.remove_model(name, abort=abort))
 
 
 def _located(source: Source) -> str:
     """A relative path that exists here is meant from here."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     return str(path.absolute()) if os.path.exists(path) else os.fspath(source)
 
 

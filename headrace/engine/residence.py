@@ -1,6 +1,7 @@
 """Where a back end keeps the versions of a model's weights, and how it changes between them."""
 
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -94,6 +95,7 @@ class InPlace:
             compile_passes,
         )
         self._tensors, self._outline = _tensors(model.network), _outline(model.network)
+        _own_memory(self._tensors)
         self._of_draft_model = _tensors(draft_model.network) if draft_model else []
         self._draft_copies: list[Tensor] = []
         freed = (
@@ -115,8 +117,8 @@ class InPlace:
                 "Its tensors are laid out otherwise than the served ones: they differ in their quantization, "
                 "in a constant, or in whether the embedding is tied."
             )
-        # transformers' tensors can be the pages of the files, which a trainer may write again.
-        return _Copies(_tensors(network) if isinstance(network, Decoder) else _to_host(_tensors(network)))
+        _own_memory(tensors := _tensors(network))
+        return _Copies(tensors)
 
     def activate(self, version: _Copies) -> None:
         if version is not self._on_device:
@@ -149,6 +151,18 @@ class InPlace:
     def _copy_out(self) -> None:
         if self._on_device and self._on_device.tensors is None:
             self._on_device.tensors = _to_host(self._tensors)
+
+
+def _own_memory(tensors: list[Tensor]) -> None:
+    """On the host they can be the pages of their files, which a trainer may write again."""
+    sharing = defaultdict(list)
+    for each in tensors:
+        if each.is_cpu:
+            sharing[each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()].append(each)
+    for views in sharing.values():
+        own = views[0].untyped_storage().clone()
+        for each in views:
+            each.data = each.new_empty(0).set_(own, each.storage_offset(), each.shape, each.stride())
 
 
 def _to_host(tensors: list[Tensor]) -> list[Tensor]:

@@ -5,7 +5,8 @@ change leaves half done, whether it failed or its manager died.
 """
 
 import asyncio
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.manager.interface import Depot, Replicas
-from headrace.manager.records import Records
+from headrace.manager.records import Records, undo
 from headrace.manager.sources import adapter_files, resolved, weights_files
 from headrace.protocol.cluster import START_PATIENCE_S, ClusterState
 from headrace.protocol.errors import InvalidRequestError, NotFoundError, StartupError, UnavailableError
@@ -43,6 +44,7 @@ class Manager:
         self._call_router, self._directory = call_router, directory
         self.locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
         self.files_underway: list[Files] = []  # that are not in the registry yet
+        self._waking: Counter[str] = Counter()  # the calls that wait to, by model
 
     async def begin(self) -> None:
         """Serves what the settings name, unless this cluster's last manager did. Raises StartupError."""
@@ -93,7 +95,10 @@ class Manager:
 
     async def sleep(self, name: str | None, level: int, aborts: bool) -> None:
         """Returns once its open streams have ended and its replicas have freed their devices."""
-        async with self._locked(model := self._records.key_of(name)) as record:
+        model = self._records.key_of(name)
+        if aborts and self._records.models[model].state == "falling_asleep":  # another call waits for them
+            await self._await_streams(model, aborts)
+        async with self._locked(model) as record:
             if record.state == "asleep":
                 return
             await self._set_state(model, "falling_asleep")
@@ -102,15 +107,14 @@ class Manager:
             await self._tell_replicas(model)
 
     async def wake(self, name: str | None) -> None:
-        async with self._locked(model := self._records.key_of(name)) as record:
-            if record.state != "asleep":
-                return
-            await self._set_state(model, "serving")
-            if faults := await self._tell_replicas(model):
-                await self._set_state(model, "asleep", record.sleep_level)
-                await self._tell_replicas(model)
-                raise UnavailableError(f"It sleeps on: {faults[0]}", code="wake_failed")
-            await self._await_router(lambda state: all(each.model != model for each in state.resting))
+        """A call to sleep that still waits for streams gives up."""
+        self._waking[model := self._records.key_of(name)] += 1
+        try:
+            async with self._locked(model) as record:
+                if record.state == "asleep":
+                    await self._wake(model, record.sleep_level)
+        finally:
+            self._waking[model] -= 1
 
     async def add_model(self, entry: Json) -> Json:
         with _blaming("model"):
@@ -134,19 +138,24 @@ class Manager:
                     raise
         return {"id": name, "object": "model"}
 
-    async def remove_model(self, name: str) -> Json:
+    async def remove_model(self, name: str, aborts: bool) -> Json:
         """Returns once its open streams have ended and its replicas are gone."""
+        removed = {"id": name, "object": "model", "deleted": True}
+        if aborts and name in self._records.models and self._records.models[name].state == "leaving":
+            await self._await_streams(name, aborts)
+            async with self.locks[name]:  # which the call that waited for them holds
+                return removed
         if (model := self._records.key_of(name)) == MAIN_MODEL:
             raise InvalidRequestError(
                 f"{name!r} is the cluster's main model, which cannot be removed.", "model"
             )
         async with self._locked(model):
             await self._set_state(model, "leaving")
-            await self.finish_removal(model)
-        return {"id": name, "object": "model", "deleted": True}
+            await self.finish_removal(model, aborts)
+        return removed
 
-    async def finish_removal(self, model: str) -> None:
-        await self._await_streams(model, aborts=False)
+    async def finish_removal(self, model: str, aborts: bool = False) -> None:
+        await self._await_streams(model, aborts)
         await self._replicas.stop(model)
         await self._call_router("forget", model)
         async with self._records.changing() as registry:
@@ -174,6 +183,17 @@ class Manager:
             await self._await_replica(model)
             await self._replicas.check_adapter(model, files)
             yield files
+
+    async def _wake(self, model: str, sleep_level: int) -> None:
+        await self._set_state(model, "serving")
+        if faults := await self._tell_replicas(model):
+            await self._set_state(model, "asleep", sleep_level)
+            await self._tell_replicas(model)
+            raise UnavailableError(f"It sleeps on: {faults[0]}", code="wake_failed")
+        await self._await_router(lambda state: all(each.model != model for each in state.resting))
+        if not self._records.settings_of(model).scales_to_zero:  # its replicas may have died in their sleep
+            await self._await_replica(model)
+            await self._await_router(lambda state: state.of(model).places > 0)
 
     async def _update(self, model: str, files: Files, version: str | None) -> Json:
         """Every replica reads the weights beside those that it serves. Only then do new streams get them."""
@@ -211,7 +231,10 @@ class Manager:
     @asynccontextmanager
     async def _locked(self, model: str) -> AsyncIterator[ModelRecord]:
         async with self.locks[model]:
-            yield self._records.models[self._records.key_of(model)]  # it may have left meanwhile
+            record = self._records.models[self._records.key_of(model)]  # it may have left meanwhile
+            if record.proposed is not None or record.state == "falling_asleep":
+                await self._records.change(model, undo)
+            yield self._records.models[model]
 
     @contextmanager
     def _underway(self, files: Files) -> Iterator[None]:
@@ -240,7 +263,7 @@ class Manager:
                 await self._replicas.await_one(model)
         except TimeoutError:
             advice = "Wake it first." if is_asleep else "Try again."
-            raise UnavailableError(f"The model has no replica to check that with. {advice}") from None
+            raise UnavailableError(f"The model has no replica. {advice}") from None
 
     @property
     def _patience_s(self) -> float | None:
@@ -248,11 +271,20 @@ class Manager:
         return START_PATIENCE_S if self._records.models else None
 
     async def _await_streams(self, model: str, aborts: bool) -> None:
-        """Of a model that admits no more."""
-        await asyncio.sleep(_ADMISSION_S)
-        if aborts:
-            await self._call_router("abort", model)
-        while (await self._call_router("state")).of(model).open:
+        """Of a model that admits no more requests. One that it has admitted may still open streams."""
+        admitted, quiet_since = None, 0.0
+        while True:
+            if aborts:
+                await self._call_router("abort", model)
+            load, now = (await self._call_router("state")).of(model), time.monotonic()
+            if load.admitted != admitted:
+                admitted, quiet_since = load.admitted, now
+            if load.open:
+                quiet_since = now
+                if self._waking[model] and self._records.models[model].state == "falling_asleep":
+                    raise InvalidRequestError("It was woken before its streams had ended.", code="woken")
+            elif now - quiet_since >= _ADMISSION_S:
+                return
             await asyncio.sleep(_POLL_S)
 
     async def _await_router(self, knows: Callable[[ClusterState], bool]) -> ClusterState:

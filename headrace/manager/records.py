@@ -13,6 +13,15 @@ from headrace.settings import Settings
 from headrace.streams.registry import StoredRegistry
 
 
+def undo(record: ModelRecord) -> None:
+    """What an update or a call to sleep has left half done."""
+    if record.proposed is not None:
+        del record.files[record.proposed]
+    record.proposed = None
+    if record.state == "falling_asleep":
+        record.state = "serving"
+
+
 class Records:
     def __init__(self, settings: Settings, stored: StoredRegistry) -> None:
         self.stored, self._settings, self._changing = stored, settings, asyncio.Lock()
@@ -59,4 +68,5 @@ class Records:
         adapters = (each for record in registry.models.values() for each in record.adapters)
         encoders = self._settings.embedding_model_name, self._settings.rerank_model_name
         if name in (*map(self.name_of, registry.models), *adapters, *encoders):
-            raise InvalidRequestError(f"The cluster already serves {name!r}.", param, "name_taken")
+            advice = " An adapter of the same model is replaced with `load_inplace`." * (param == "lora_name")
+            raise InvalidRequestError(f"The cluster already serves {name!r}.{advice}", param, "name_taken")

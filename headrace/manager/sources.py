@@ -1,5 +1,6 @@
 """From what a caller names, a folder or a Hub id, to the files that replicas are to read."""
 
+import os
 import secrets
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def adapter_files(source: str) -> Files:
 
 def weights_files(source: str) -> Files:
     """Their key is new each time: reading them only to name them would double an update's time."""
-    folder = Path(source).expanduser().absolute()
+    folder = Path(os.path.expanduser(source)).absolute()
     if not folder.is_dir():
         check_may_be_id(source)
         folder = fetch_model(source)

@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.manager.interface import Depot
 from headrace.manager.manager import Manager
-from headrace.manager.records import Records
+from headrace.manager.records import Records, undo
 from headrace.protocol.cluster import ClusterState
 from headrace.protocol.errors import HeadraceError, UnavailableError
 from headrace.protocol.registry import ModelRecord
@@ -50,7 +50,7 @@ class Upkeep:
                 removal.add_done_callback(self._removals.discard)
             elif record.proposed is not None or record.state == "falling_asleep":
                 async with lock:
-                    await self._records.change(model, _undo)
+                    await self._records.change(model, undo)
 
     async def _remove(self, model: str, lock: asyncio.Lock) -> None:
         try:
@@ -85,14 +85,6 @@ class Upkeep:
         self._depot.keep_only({files.key for files in (*listed, *self._manager.files_underway)})
         for files in listed:
             self._depot.copy(files)
-
-
-def _undo(record: ModelRecord) -> None:
-    if record.proposed is not None:
-        del record.files[record.proposed]
-    record.proposed = None
-    if record.state == "falling_asleep":
-        record.state = "serving"
 
 
 def _old_keys(record: ModelRecord) -> set[str]:

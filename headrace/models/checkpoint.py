@@ -78,6 +78,16 @@ class Checkpoint:
         root = min(roots, key=len)  # such as torch.compile's "_orig_mod.model."
         return [root, root.removesuffix("model."), *PREFIXES]
 
+    def layer_names(self) -> dict[str, str]:
+        """The stored name of each tensor of the text model's layers, by its name in a bare one."""
+        roots = [f"{prefix}layers." for prefix in self._prefixes]
+        return {
+            name.removeprefix(root.removesuffix("layers.")): name
+            for root in roots
+            for name in self._files
+            if name.startswith(root)
+        }
+
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if there is no such tensor."""
         return tuple(self._open(name).get_slice(name).get_shape()) if name in self._files else None

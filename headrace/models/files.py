@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +53,8 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 def fetch_model(model: str, weights: bool = True, code: bool = False, revision: str | None = None) -> Path:
     """The model's folder. A model that cannot run is refused before its weights are downloaded."""
-    if Path(model).expanduser().is_dir():
-        folder = Path(model).expanduser().resolve()
+    if Path(os.path.expanduser(model)).is_dir():
+        folder = Path(os.path.expanduser(model)).resolve()
         _check_supported(model, folder)
     else:
         folder = _download_model(model, revision, weights, code)
@@ -64,7 +65,7 @@ def fetch_model(model: str, weights: bool = True, code: bool = False, revision: 
 
 def fetch_tokenizer(source: str) -> Path:
     """A tokenizer.json, or the folder of a tokenizer."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if path.exists():
         return path.absolute()
     snapshot = _open_snapshot(source)

@@ -78,7 +78,8 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
     if ranks or _runs_fused(description, config):
         backend = _select_backend(config, ranks)
         network = _load_fused(folder, description, config, max_model_len, ranks, backend)
-        read = partial(_read_other_fused, description, config, max_model_len, ranks, backend)
+        spare = set(Checkpoint(folder).layer_names())
+        read = partial(_read_other_fused, description, config, max_model_len, ranks, backend, spare)
     else:
         network = _load_fallback(folder, config, max_model_len)
         read = partial(_read_other_fallback, config, max_model_len, network.dtype)
@@ -184,11 +185,13 @@ def _read_other_fused(
     max_model_len: int,
     ranks: "Ranks | None",
     backend: Backend,
+    spare: set[str],
     folder: Path,
 ) -> Decoder:
-    return _read_decoder(
-        model, config, max_model_len, ranks, backend.for_other_weights(), FiniteCheckpoint(folder)
-    )
+    checkpoint = FiniteCheckpoint(folder)
+    decoder = _read_decoder(model, config, max_model_len, ranks, backend.for_other_weights(), checkpoint)
+    checkpoint.check_all_were_read(spare)
+    return decoder
 
 
 def _load_fused(

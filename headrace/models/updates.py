@@ -28,12 +28,23 @@ _OF_TRAINING = (
 class FiniteCheckpoint(Checkpoint):
     """Refuses the weights of a training run that has diverged."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._was_read: set[str] = set()
+
     def read_raw(self, name: str, *shape: int, part: Index = ()) -> Tensor:
         tensor = super().read_raw(name, *shape, part=part)
+        self._was_read.add(name)
         # A sum is one quick pass. It can also overflow, which the slow look then tells apart.
         if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
             raise StartupError(f"Tensor {name} has a NaN or an infinity.")
         return tensor
+
+    def check_all_were_read(self, spare: set[str]) -> None:
+        """Of the decoder's layers. `spare` are the names that the first weights have there."""
+        for short, name in self.layer_names().items():
+            if name not in self._was_read and short not in spare and "rotary_emb" not in name:
+                raise StartupError(f"It is another model: the served one has no place for {name:.200}.")
 
     def check_all(self) -> None:
         for name in self._files:

@@ -1,12 +1,13 @@
 """The bodies of the routes that change what a cluster serves. docs/api.md explains each."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, StrictInt
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, StrictInt, model_validator
 
 from headrace.protocol.fields import MAX_KEY_LENGTH, Body
 
 MAX_SHARDS = 10_000
+_MAX_SETTINGS = 200
 
 
 def _is_printable(text: str) -> str:
@@ -75,3 +76,15 @@ class AddModel(Body):
 
     model: Source
     served_model_name: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_harmless_fields(cls, data: Any) -> Any:
+        """None, since its other fields are the settings."""
+        if isinstance(data, dict) and len(data) > _MAX_SETTINGS:
+            raise ValueError(f"has more than {_MAX_SETTINGS} settings")
+        return data
+
+
+class RemoveModel(Body):
+    mode: Literal["wait", "abort"] | None = None

@@ -83,7 +83,7 @@ class ReplicaStatus:
     draining: int = 0  # streams that the engine has finished, and whose paced events are still going out
     max_num_seqs: int = 64  # streams that it runs at once
     model: str = ""  # its key in the registry
-    state: str = "serving"  # or else it takes no streams: "asleep", or "without_weights"
+    state: str = "serving"  # or else it takes no streams: "asleep", "reading_weights" or "without_weights"
     weight_version: str = "0"
     adapters: list[str] = field(default_factory=list)  # the keys of those on its device
 
@@ -197,6 +197,7 @@ class ModelLoad:
     info: ModelInfo | None = None  # None until a replica has reported
     queued: int = 0
     open: int = 0
+    admitted: int = 0  # by this router, so far
     places: int = 0
     demand: float = 0.0
     keys_in_use: tuple[str, ...] = ()  # of the weights and adapters that open streams have

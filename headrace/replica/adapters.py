@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from headrace.engine.adapters import Adapters
+from headrace.protocol.errors import StartupError
 from headrace.protocol.registry import Files
 from headrace.replica.files import Fetch, opened
 from headrace.replica.worker import Worker
@@ -64,11 +65,12 @@ class ResidentAdapters:
     async def _load(self, files: Files, resident: _Resident) -> int:
         try:
             async with self._loading, self._read(files, self._fetch) as key:
-                resident.number = await self._free_number()
+                resident.number = await self._free_number(files.key)
                 while not await self._worker.call(self._adapters.write, key, resident.number):
                     pass
         except BaseException:
-            self._residents.pop(files.key, None)
+            if self._residents.get(files.key) is resident:
+                del self._residents[files.key]
             raise
         finally:
             self._announce()
@@ -85,7 +87,7 @@ class ResidentAdapters:
         finally:
             await self._worker.call(self._adapters.discard, key)
 
-    async def _free_number(self) -> int:
+    async def _free_number(self, wanted: str) -> int:
         """An unused one, or else that of the least recently used adapter that no stream has."""
         while True:
             placed = {key: each for key, each in self._residents.items() if each.number}
@@ -94,10 +96,14 @@ class ResidentAdapters:
             }:
                 return min(unused)
             key, least_used = min(placed.items(), key=lambda item: item[1].num_users)
-            if not least_used.num_users:
+            is_wanted = self._residents[wanted].num_users > 0
+            if not (is_wanted and least_used.num_users):
                 for each in placed.values():
                     each.is_leaving = False
-                return self._residents.pop(key).number
+                if is_wanted:
+                    return self._residents.pop(key).number
+                del self._residents[wanted]
+                raise StartupError("Its streams have ended before there was room for it.")
             if not any(each.is_leaving for each in placed.values()):
                 least_used.is_leaving = True  # or a steady flow of streams could keep them all for ever
             await self._changed.wait()

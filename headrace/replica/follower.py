@@ -35,7 +35,7 @@ class Follower:
     ) -> None:
         self.adapters = adapters
         self._worker, self._model, self._registry, self._weights = worker, model, registry, weights
-        self._is_asleep = False
+        self.is_asleep = False
         self._following = asyncio.Lock()
         self._revision, self._retry_at = 0, math.inf
         self._fault: str | None = None  # in following that revision
@@ -51,10 +51,10 @@ class Follower:
     def hold(self, spec: StreamSpec, over: asyncio.Future[bool]) -> bool:
         """Whether the stream can run at once. Otherwise, `prepare` it."""
         self._weights.hold(spec.weights, over)
-        return self._weights.has(spec.weights) and not (spec.adapter or self._is_asleep)
+        return self._weights.has(spec.weights) and not (spec.adapter or self.is_asleep)
 
     async def prepare(self, spec: StreamSpec, sequence: Sequence, over: asyncio.Future[bool]) -> None:
-        if self._is_asleep:
+        if self.is_asleep:
             raise StreamError("The model fell asleep before it began.", code="model_asleep")
         record = await self._record_for(spec)
         try:
@@ -87,22 +87,22 @@ class Follower:
     async def _change_to(self, record: ModelRecord) -> str | None:
         fault = None
         try:
-            if record.state == "asleep" and not self._is_asleep:
+            if record.state == "asleep" and not self.is_asleep:
                 await self._sleep(record.sleep_level)
-            elif record.state != "asleep" and self._is_asleep:
+            elif record.state != "asleep" and self.is_asleep:
                 await self._weights.wake()
-                self._is_asleep = False
+                self.is_asleep = False
             await self._tidy(record)  # first, for the memory
             if record.proposed is not None:
                 await self._weights.read(record.proposed, record)
-            elif not self._is_asleep:
+            elif not self.is_asleep:
                 await self._weights.read(record.weights, record)
         except StartupError as error:
             logger.warning("This replica cannot follow the registry: %s", fault := error.message)
         return fault
 
     async def _sleep(self, level: int) -> None:
-        self._is_asleep = True
+        self.is_asleep = True
         while not self._weights.is_idle:
             await asyncio.sleep(_RETRY_S / 10)
         if self.adapters:
@@ -111,14 +111,16 @@ class Follower:
 
     async def _tidy(self, record: ModelRecord) -> None:
         """The last retired version stays while the cluster has streams on it, which may fail over to here."""
-        spare = record.retired[-1:] if record.proposed is None and not self._is_asleep else []
+        spare = record.retired[-1:] if record.proposed is None and not self.is_asleep else []
         await self._weights.keep_only([record.weights, record.proposed, *spare])
-        if self._is_asleep:
+        if self.is_asleep:
             return self._worker.describe(state="asleep", weight_version=record.weight_version)
         await self._weights.prefer(record.weights)
         if self._weights.has(record.weights):
             return self._worker.describe(state="serving", weight_version=record.weight_version)
-        self._worker.describe(state="without_weights", weight_version="")
+        self._worker.describe(
+            state="without_weights" if self._fault else "reading_weights", weight_version=""
+        )
 
     async def _record_for(self, spec: StreamSpec) -> ModelRecord:
         """A gateway may have seen a later revision than this replica has, or than Redis has kept."""

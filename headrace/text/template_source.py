@@ -1,6 +1,7 @@
 """Finds the Jinja source of a chat template: the user's, the model's own, or a named one."""
 
 import json
+import os
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -67,11 +68,11 @@ def is_literal(choice: str) -> bool:
 
 
 def _users(choice: str) -> str:
-    if not is_literal(choice) and not Path(choice).expanduser().exists():
+    if not is_literal(choice) and not Path(os.path.expanduser(choice)).exists():
         raise StartupError(
             f"--chat-template {choice!r} is not a file, a template, or one of {', '.join(NAMED)}."
         )
-    text = choice if is_literal(choice) else _read(Path(choice).expanduser())
+    text = choice if is_literal(choice) else _read(Path(os.path.expanduser(choice)))
     if "{%" in text or ("{{" in text and "messages" in text):
         return text
     if "{user}" not in text:

@@ -14,7 +14,7 @@ from tests.engine.driving import engine_config, generated, make_sequence, random
 from tests.engine.updating import add_weights
 from tests.models.prediction_heads import save_with_head
 from tests.models.shapes import SHAPES
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import load_with_transformers, save_tiny_model
 
 BACKENDS = ["cpu", "reference", "transformers"]
 
@@ -163,3 +163,42 @@ def test_sleep_and_dropping_give_the_memory_back(tmp_path, backend):
     engine.runner.weights.drop("")
     engine.sleep()
     assert before - psutil.Process().memory_info().rss > 50 << 20  # the cpu back end's weights take 61 MB
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_version_follows_a_file_that_is_written_again(tiny_model, tmp_path, backend):
+    old, new = shutil.copytree(tiny_model, tmp_path / "old"), save_tiny_model(tmp_path / "new", seed=1)
+    expected = [alone(folder, backend=backend) for folder in (old, new)]
+    engine = Engine(old, engine_config(backend=backend))
+    add_weights(engine, "new", new)
+    third = save_tiny_model(tmp_path / "third", seed=2)
+    for folder in (old, new):
+        shutil.copyfile(third / "model.safetensors", folder / "model.safetensors")
+    assert finish(engine, request(), request("new")) == expected
+
+
+@pytest.mark.parametrize("name", ["model.layers.7.input_layernorm.weight", f"{DOWN[:-7]}.lora_A.weight"])
+def test_a_tensor_that_has_no_place_is_refused_unless_the_first_weights_have_it(tiny_model, tmp_path, name):
+    change_tensors(
+        shutil.copytree(tiny_model, new := tmp_path / "new"), lambda all: all.update({name: torch.ones(64)})
+    )
+    with pytest.raises(StartupError, match=f"no place for {name}"):
+        add_weights(Engine(tiny_model, engine_config()), "new", new)
+    add_weights(Engine(new, engine_config()), "new", new)
+
+
+@pytest.mark.parametrize(
+    ("shape", "backend"),
+    [
+        *(("tied", backend) for backend in BACKENDS),
+        ("qwen3-moe", "cpu"),
+        *(pytest.param(name, "reference", marks=pytest.mark.slow) for name in SHAPES),
+    ],
+)
+def test_a_state_dict_is_the_same_weights_as_its_saved_checkpoint(tmp_path, shape, backend):
+    model = save_tiny_model(tmp_path / "model", **SHAPES.get(shape, {"tie_word_embeddings": True}))
+    tensors = {name: each.clone() for name, each in load_with_transformers(model).state_dict().items()}
+    save_file(tensors, shutil.copytree(model, tmp_path / "new") / "model.safetensors")
+    engine = Engine(model, engine_config(backend=backend))
+    add_weights(engine, "new", tmp_path / "new")
+    assert finish(engine, request("new")) == finish(engine, request())

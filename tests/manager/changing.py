@@ -14,6 +14,7 @@ API_KEY, ADMIN_KEY = "s3cret", "s3cret-admin"
 PROMPT = list(range(40, 90))
 SAMPLED = {"max_tokens": 12, "ignore_eos": True, "seed": 1, "logprobs": 0}
 PACED = SAMPLED | {"max_tokens": 40, "min_token_interval_ms": 100}
+ENDLESS = {"max_tokens": 400, "ignore_eos": True, "min_token_interval_ms": 5000}
 
 
 def save_model(folder, **config):
@@ -47,6 +48,11 @@ def kill_replica_of(client, stream):
     (replica,) = (each for each in replicas_of(client) if each["id"] == placed["replica"])
     psutil.Process(replica["pid"]).kill()
     return replica["id"]
+
+
+def process_of(cluster, part):
+    children = psutil.Process(cluster.driver.pid).children(recursive=True)
+    return next(each for each in children if "".join(each.cmdline()[:1]).endswith(f":{part}"))
 
 
 @contextmanager

@@ -1,11 +1,23 @@
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import headrace
 from tests.api.test_console import MARKUP, console, send, wait
 from tests.cli.running import run
-from tests.manager.changing import API_KEY, PACED, PROMPT, SAMPLED, check, replicas_of, traffic
+from tests.manager.changing import (
+    API_KEY,
+    ENDLESS,
+    PACED,
+    PROMPT,
+    SAMPLED,
+    check,
+    process_of,
+    replicas_of,
+    traffic,
+)
 from tests.serving import eventually, user
 from tests.tiny_models import load_with_transformers
 
@@ -59,7 +71,7 @@ def test_a_model_is_added_and_removed_while_the_others_serve(client, files):
     name, pids = "team/third.v2", {each["pid"] for each in replicas_of(client)}
     second = load_with_transformers(files.second)
     with traffic(client, model="red"):
-        client.admin.add_model(files.second, served_model_name=name, max_num_seqs=1)
+        client.admin.add_model(files.second, served_model_name=name, dtype="auto", max_num_seqs=1)
         running, waiting = (client.stream(PROMPT, model=name, **PACED | {"max_tokens": 15}) for _ in range(2))
         models = {each["name"]: each for each in client.cluster()["models"]}
         assert (models[name]["places"], models["main"]["places"]) == (1, 128)
@@ -73,7 +85,7 @@ def test_a_model_is_added_and_removed_while_the_others_serve(client, files):
 @pytest.mark.slow
 def test_a_name_is_used_again_for_other_files(client, files):
     for folder in (files.second, files.other):
-        adapters = {"lora_modules": {"own": str(files.root / "blue")}} if folder == files.second else {}
+        adapters = {"lora_modules": {"own": files.root / "blue"}} if folder == files.second else {}
         client.admin.add_model(folder, served_model_name="third", **adapters)
         check(client.generate(PROMPT, model="third", **SAMPLED), load_with_transformers(folder))
         assert ("own" in client.models()) == bool(adapters)
@@ -89,11 +101,47 @@ def test_a_model_whose_replica_cannot_start_leaves_nothing(client, files):
         client.admin.add_model(files.second, served_model_name="third", max_model_len=4096)
     assert [each["name"] for each in client.cluster()["models"]] == ["main", "other"]
 
+    client.admin.add_model(
+        files.second, served_model_name="third", max_model_len=4096, replicas=0, max_replicas=1
+    )
+    with pytest.raises(headrace.UnavailableError, match="max-model-len"):
+        client.generate(PROMPT, model="third")
+    client.admin.remove_model("third")
+
+
+@pytest.mark.slow
+def test_a_removal_that_waits_is_hurried_by_abort(client, files):
+    client.admin.add_model(files.second, served_model_name="third")
+    next(running := client.stream(PROMPT, model="third", **ENDLESS))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.admin.remove_model, "third")
+        eventually(lambda: "third" not in client.models())
+        client.admin.remove_model("third", abort=True)
+        waiting.result()
+    assert running.result().finish_reason == "cancelled"
+
+
+@pytest.mark.slow
+def test_a_model_that_scales_to_zero_keeps_a_replica_in_its_sleep_and_says_if_its_weights_are_lost(
+    changing, client, files
+):
+    client.generate(PROMPT, model="other", max_tokens=1)
+    client.admin.sleep(model="other")
+    time.sleep(8)  # four times its delay
+    client.admin.update_weights(load_with_transformers(files.other).state_dict(), model="other")
+    client.admin.wake_up(model="other")
+    process_of(changing, "manager").kill()
+    eventually(lambda: not replicas_of(client, "other"), 120)
+    with pytest.raises(headrace.StreamError, match="Update them again"):
+        client.generate(PROMPT, model="other")
+    client.admin.update_weights(files.other, model="other")
+    check(client.generate(PROMPT, model="other", **SAMPLED), load_with_transformers(files.other))
+
 
 def test_what_cannot_be_added_or_removed_is_refused(client, files, tmp_path):
     for settings, cause in [
         ({"served_model_name": "red"}, "already serves"),
-        ({"port": 1}, "`port` is not a setting of one model"),
+        ({"threads": 1, "port": 1}, "`port` is not a setting of one model"),
         ({"replicas": -1}, "replicas"),
         ({"trust_remote_code": True}, "trust_remote_code"),
     ]:

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -8,12 +9,14 @@ from safetensors.torch import load_file
 
 import headrace
 from tests.manager.changing import (
+    ENDLESS,
     PACED,
     PROMPT,
     SAMPLED,
     await_replicas,
     check,
     kill_replica_of,
+    process_of,
     replicas_of,
     save_model,
     traffic,
@@ -92,7 +95,7 @@ def test_a_bad_checkpoint_is_refused_and_the_old_weights_go_on(client, files, fi
     with traffic(client) as results:
         assert "model.safetensors" in refusal(cut.parent)
         assert "safetensors" in refusal(tmp_path / "pickled")
-        assert "nowhere" in refusal(tmp_path / "nowhere")
+        assert "~nobodyxx" in refusal("~nobodyxx/a") and "nowhere" in refusal(tmp_path / "nowhere")
         assert "intermediate_size" in refusal(save_model(tmp_path / "wider", intermediate_size=192))
         assert "lm_head" in refusal({name: each for name, each in tensors.items() if "lm_head" not in name})
         assert "model.norm" in refusal(tensors | {"model.norm.weight": torch.ones(3)})
@@ -103,7 +106,7 @@ def test_a_bad_checkpoint_is_refused_and_the_old_weights_go_on(client, files, fi
         assert result.weight_version == "first"
 
 
-@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("level", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_sleep_lets_streams_end_and_wakes_with_the_weights_pushed_meanwhile(
     client, files, first, second, admin, http, level
 ):
@@ -125,15 +128,51 @@ def test_sleep_lets_streams_end_and_wakes_with_the_weights_pushed_meanwhile(
     check(client.generate(PROMPT, **SAMPLED), second)
 
 
+def test_a_sleep_that_waits_is_undone_by_waking_and_hurried_by_abort(client):
+    def fall_asleep():
+        waiting = pool.submit(client.admin.sleep)
+        eventually(lambda: client.cluster()["models"][0]["state"] == "falling_asleep")
+        return waiting
+
+    next(running := client.stream(PROMPT, **ENDLESS))
+    with ThreadPoolExecutor() as pool:
+        waiting = fall_asleep()
+        client.admin.wake_up()
+        assert waiting.exception().code == "woken" and client.generate(PROMPT, **SAMPLED).tokens
+        waiting = fall_asleep()
+        client.admin.sleep(abort=True)
+        waiting.result()
+    assert running.result().finish_reason == "cancelled"
+
+
+@pytest.mark.slow
+def test_sleep_waits_for_every_part_of_a_long_request_for_embeddings(client):
+    with ThreadPoolExecutor() as pool:
+        vectors = pool.submit(client.embed, [[1, 2, token % 200] for token in range(2000)])
+        eventually(lambda: client.cluster()["router"]["open"])
+        client.admin.sleep()
+    assert len(vectors.result()) == 2000
+
+
+@pytest.mark.slow
+def test_waking_is_not_blamed_for_a_refused_update_and_waits_for_a_replica(client, first):
+    with ThreadPoolExecutor() as pool:
+        for _ in range(5):
+            client.admin.sleep()
+            refused = pool.submit(client.admin.update_weights, {"a": torch.ones(1)})
+            client.models()
+            client.admin.wake_up()
+            assert isinstance(refused.exception(), headrace.InvalidRequestError)
+    client.admin.sleep()
+    for each in replicas_of(client):
+        psutil.Process(each["pid"]).kill()
+    client.admin.wake_up()
+    check(client.generate(PROMPT, **SAMPLED), first)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["manager", "router", "gateway"])
 def test_the_changes_outlive_a_part(changing, client, files, second, part):
-    def process():
-        children = psutil.Process(changing.driver.pid).children(recursive=True)
-        return next(
-            each for each in children if each.cmdline()[:1] and each.cmdline()[0].endswith(f":{part}")
-        )
-
     def update():
         try:
             return client.admin.update_weights(files.second, version="again")
@@ -141,7 +180,7 @@ def test_the_changes_outlive_a_part(changing, client, files, second, part):
             return None
 
     client.admin.update_weights(files.second, version="second")
-    process().kill()
+    process_of(changing, part).kill()
     result = client.generate(PROMPT, **SAMPLED)
     check(result, second)
     assert result.weight_version == "second" and "red" in client.models()

@@ -6,9 +6,10 @@ import re
 import pytest
 
 import headrace
+from benchmarks.like_kuberay import like_kuberay
 from benchmarks.ray_head import ray_head, ray_worker
 from tests.cli.running import run
-from tests.manager.changing import ADMIN_KEY, PROMPT, SAMPLED, check, save_model
+from tests.manager.changing import ADMIN_KEY, API_KEY, PROMPT, SAMPLED, check, save_model
 from tests.ray_cluster.test_ray_cluster import python
 from tests.serving import eventually
 from tests.tiny_models import load_with_transformers
@@ -38,3 +39,15 @@ def test_tensors_go_through_the_object_store_and_stop_removes_every_model(redis_
             check(client.generate(PROMPT, **SAMPLED), load_with_transformers(folders[0]))
         assert run("stop", "--address", head.address, env=head.environment).returncode == 0
         eventually(lambda: python(head, "-c", APPLICATIONS).split()[-1] == "0")
+
+
+def test_a_serve_config_has_several_models_and_takes_weights_through_its_proxy(tmp_path):
+    first, second = (save_model(tmp_path / str(seed), seed=seed) for seed in range(2))
+    settings = {"model": str(first), "replicas": 1, "max_replicas": 1, "threads": 1, "api_key": API_KEY}
+    settings |= {"admin_key": ADMIN_KEY, "models": [{"model": str(first), "served_model_name": "b"}]}
+    with like_kuberay(settings) as user, headrace.Client(user.address, admin_key=ADMIN_KEY) as admin:
+        check(user.fan_out(PROMPT, model="b", **SAMPLED).results()[0], load_with_transformers(first))
+        admin.admin.update_weights((updated := load_with_transformers(second)).state_dict(), model="b")
+        check(user.generate(PROMPT, model="b", **SAMPLED), updated)
+        admin.admin.remove_model("b")
+        assert user.models() == [str(first)]

@@ -22,7 +22,8 @@ from headrace.protocol.events import Result
 
 _REPLY_S = 24 * 3600
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
-_PASSING = ("unavailable", "stream_lost", "model_changed", "not_found")  # no fault of the row's
+# No fault of the row's.
+_PASSING = ("unavailable", "stream_lost", "model_changed", "model_asleep", "not_found")
 _MOST_LOSSES = 3
 
 

@@ -1,6 +1,7 @@
 """An adapter's files, as PEFT saves them. Needs no torch."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")  #
 
 def fetch_adapter(source: str) -> Path:
     """The folder of a path or a Hub id. An adapter that cannot run is refused by its config."""
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))
     if not folder.is_dir():
         from headrace.models.hub import Snapshot, check_may_be_id
 
