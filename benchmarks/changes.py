@@ -167,7 +167,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         figures = measure(args, fetch_model(args.model), Path(folder))
     meets = {
-        "share_32": median(figures["share_32"]) >= MIN_SHARE,
+        **{name: median(each) >= MIN_SHARE for name, each in figures.items() if name.startswith("share_")},
         "load_gap_ms": max(figures["load_gap_ms"]) < MAX_PAUSE_MS,
         "update_ratio": median(figures["update_ratio"]) <= MAX_UPDATE_RATIO,
     }

@@ -14,6 +14,7 @@ from tests.api.batches.sdk import responses, submit
 from tests.manual import examples
 from tests.serving import eventually
 
+pytestmark = pytest.mark.slow
 GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "What feeds a water wheel?"
@@ -118,7 +119,6 @@ def test_every_route_gives_the_cross_encoders_scores(post):
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (404, "model")
 
 
-@pytest.mark.slow
 def test_coheres_clients(client):
     cohere = pytest.importorskip("cohere")
     first = cohere.Client("none", base_url=client.address).rerank(

@@ -17,6 +17,7 @@ from tests.manual import examples
 from tests.serving import SMOLVLM, eventually, image_file, user
 from tests.tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
 THINK, END_THINK = 49191, 49192
 RED, BLUE = ({"url": image_file(colour), "detail": "low"} for colour in ("red", "blue"))
 QUESTION = {"messages": "What colour is this image? Answer in one word.", "temperature": 0, "max_tokens": 8}
@@ -89,7 +90,6 @@ def test_content_parts_a_listed_host_and_a_raw_prompt(client, other, site):
     assert client.generate(prompt, images=[RED], temperature=0, max_tokens=8).text == expected
 
 
-@pytest.mark.slow
 def test_an_image_in_tiles(client):
     result = client.chat(**QUESTION, images=[image_file("green", (400, 90))])
     assert "green" in result.text.lower() and 5 * 64 < result.usage.prompt_tokens < 6 * 64
@@ -155,7 +155,6 @@ def test_thinking_is_a_block_of_an_anthropic_message(client, sdk):
     assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
 
 
-@pytest.mark.slow
 def test_an_anthropic_message_has_an_image_which_is_counted(sdk, site):
     def asking(**source):
         blocks = [{"type": "image", "source": source}, {"type": "text", "text": QUESTION["messages"]}]

@@ -73,7 +73,8 @@ def test_two_gateways_serve_on_loopback_and_sigterm_drains_them_and_leaves_nothi
     assert not Path(re.search(r"-s (\S+)", output)[1]).parent.exists()
 
 
-@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_start_leaves_nothing(smollm, number):
     with serving("--model", smollm, until="Loading") as (server, _):
         processes = psutil.Process(server.pid).children(recursive=True)

@@ -14,7 +14,7 @@ API_KEY, ADMIN_KEY = "s3cret", "s3cret-admin"
 PROMPT = list(range(40, 90))
 SAMPLED = {"max_tokens": 12, "ignore_eos": True, "seed": 1, "logprobs": 0}
 PACED = SAMPLED | {"max_tokens": 40, "min_token_interval_ms": 100}
-ENDLESS = {"max_tokens": 400, "ignore_eos": True, "min_token_interval_ms": 5000}
+ENDLESS = {"max_tokens": 400, "ignore_eos": True, "min_token_interval_ms": 500, "stream_partial_tokens": True}
 
 
 def save_model(folder, **config):

@@ -54,7 +54,8 @@ def run_suite(head, url, redis_url, way, checkout):
 
 
 @pytest.mark.parametrize(
-    "way", ["http", "ray", pytest.param("auto", marks=pytest.mark.slow), "ray and redis"]
+    "way",
+    ["http", "ray", *(pytest.param(each, marks=pytest.mark.slow) for each in ("auto", "ray and redis"))],
 )
 def test_the_suite(head, url, redis_url, way):
     assert " passed" in run_suite(head, url, redis_url, way, ROOT)
@@ -113,13 +114,8 @@ def test_the_examples(head, url):
     assert "{'country': 'Japan', 'capital': 'Tokyo'}" in python(head, "examples/ray_data.py")
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "python ray_job.py IN OUT",
-        pytest.param("headrace fanout IN -o OUT --max-tokens 3", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["python ray_job.py IN OUT", "headrace fanout IN -o OUT --max-tokens 3"])
 def test_a_job_runs_under_ray_job_submit(head, url, tmp_path, command):
     files = {"IN": tmp_path / "in.txt", "OUT": tmp_path / "out.jsonl"}
     files["IN"].write_text("The sea\nThe sky\n")
