@@ -24,10 +24,17 @@ def run(program, *arguments):
 
 
 @pytest.mark.timeout(800)
-def test_streams_survive_the_faults():
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["kill_replica", "hang_replica", "cut_callers", "cut_redis", "restart_redis"],
+        pytest.param([each for each in FAULTS if each not in LEFT_OUT], marks=pytest.mark.slow),
+    ],
+    ids=["few", "most"],
+)
+def test_streams_survive_the_faults(faults):
     arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--busy"]
-    arguments += ["--faults", *(each for each in FAULTS if each not in LEFT_OUT)]
-    rows = run("benchmarks.chaos", *arguments)
+    rows = run("benchmarks.chaos", *arguments, "--faults", *faults)
     assert all(int(rows[fault][4]) for fault in ("kill_replica", "hang_replica")), rows
 
 

@@ -32,6 +32,7 @@ def each_gateways_view(url):
     return views.values()
 
 
+@pytest.mark.slow
 def test_two_gateways_serve_on_loopback_and_sigterm_drains_them_and_leaves_nothing(smollm):
     with serving("--model", smollm, "--gateways", 2) as (server, output):
         assert "cpu back end" in output and "slow path" not in output

@@ -74,6 +74,7 @@ def test_the_first_releases_client(head, url, redis_url, way, released):
     assert " passed" in run_suite(head, url, redis_url, way, released)
 
 
+@pytest.mark.slow
 def test_it_joins_the_programs_connection_and_leaves_it_open(head, url):
     program = f"""
 import headrace, ray
@@ -127,6 +128,7 @@ def test_a_job_runs_under_ray_job_submit(head, url, tmp_path, command):
     assert sorted(json.loads(line)["id"] for line in files["OUT"].read_text().splitlines()) == [1, 2]
 
 
+@pytest.mark.slow
 def test_stop_removes_it(head, url):
     assert run("stop", "--address", head.client_address, env=head.environment).returncode == 0
     assert "Cannot reach" in run("status", "--url", url).stderr
