@@ -77,17 +77,19 @@ def load_model(folder: Path, config: "EngineConfig", ranks: "Ranks | None" = Non
     read: Callable[[Path], Decoder | Fallback]
     if ranks or _runs_fused(description, config):
         backend = _select_backend(config, ranks)
-        network = _load_fused(folder, description, config, max_model_len, ranks, backend)
-        spare = set(Checkpoint(folder).layer_names())
+        checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
+        network = _load_fused(checkpoint, description, config, max_model_len, ranks, backend)
+        spare = set(checkpoint.layer_names())
         read = partial(_read_other_fused, description, config, max_model_len, ranks, backend, spare)
     else:
         network = _load_fallback(folder, config, max_model_len)
         read = partial(_read_other_fallback, config, max_model_len, network.dtype)
-    had_extra_layer = has_extra_layer(folder, description)
+        checkpoint = Checkpoint(folder)
+    had_extra_layer = has_extra_layer(checkpoint, description)
 
     def read_other_weights(other: Path) -> "Decoder | Fallback":
         check_same_model(description, read_config(other, config.trust_remote_code))
-        if not had_extra_layer and has_extra_layer(other, description):
+        if not had_extra_layer and has_extra_layer(Checkpoint(other), description):
             raise StartupError("It is another model: it has more layers than the served one.")
         return read(other)
 
@@ -195,14 +197,13 @@ def _read_other_fused(
 
 
 def _load_fused(
-    folder: Path,
+    checkpoint: Checkpoint,
     model: Config,
     config: "EngineConfig",
     max_model_len: int,
     ranks: "Ranks | None",
     backend: Backend,
 ) -> Decoder:
-    checkpoint = Checkpoint(folder, "cpu" if ranks else config.device)
     try:
         decoder = _read_decoder(model, config, max_model_len, ranks, backend, checkpoint)
     except torch.OutOfMemoryError:

@@ -61,7 +61,7 @@ def check_same_model(running: Config, new: Config) -> None:
             )
 
 
-def has_extra_layer(folder: Path, config: Config) -> bool:
+def has_extra_layer(checkpoint: Checkpoint, config: Config) -> bool:
     """Beyond those that the config counts. Some models keep a prediction head there."""
-    checkpoint, count = Checkpoint(folder), getattr(config.get_text_config(), "num_hidden_layers", 0)
+    count = getattr(config.get_text_config(), "num_hidden_layers", 0)
     return checkpoint.find(f"layers.{count}.input_layernorm.weight") in checkpoint
