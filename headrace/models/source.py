@@ -23,6 +23,7 @@ from headrace.protocol.errors import StartupError
 if TYPE_CHECKING:
     from headrace.models.config import Config
 
+_LARGE_MATRIX = 1 << 18  # numbers, from which the copies that loading leaves in the heap add up
 _ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU}
 
 
@@ -132,7 +133,7 @@ class Source:
 
     def matrix(self, *projections: Projection, gated: bool = False, is_vocabulary: bool = False) -> Weights:
         """Projections of one input, stacked."""
-        if self.checkpoint.scheme or self.quantize:
+        if math.prod(projections[0].weight.shape) >= _LARGE_MATRIX:
             release_free_memory()
         weights = stack([quantize(each.weight, self.quantize, is_vocabulary) for each in projections])
         self.products.append(sum(math.prod(each.shape) for each in weights))

@@ -1,11 +1,11 @@
 """A model or a setting that cannot work is refused at start, in one line that names the fault."""
 
 import json
-import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -91,17 +91,31 @@ def test_a_model_that_fits_neither_path(tmp_path, kind, config):
     assert_refused(save_tiny_model(tmp_path, kind, **config), f"cannot run this model of type '{kind}'")
 
 
+MEASURE_LOADING = """
+import re, sys
+from pathlib import Path
+from tests.engine.driving import make_engine
+
+def status(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+make_engine(Path(sys.argv[1]))  # for its imports
+Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+before = status("VmRSS")
+engine = make_engine(Path(sys.argv[2]))
+print(engine.runner.model.weight_bytes, status("VmHWM") - before)
+"""
+
+
 @needs_kernels
-def test_shards_load_without_holding_the_weights_twice(tmp_path):
+def test_shards_load_without_holding_the_weights_twice(tmp_path, tiny_model):
+    """In a new process, as a replica is. Here, the heap that other tests left would sway the peak."""
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
     save_tiny_model(tmp_path, dtype="float16", max_shard_size="30MB", **sizes)
     weights = sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
-    process = psutil.Process()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = process.memory_info().rss
-    engine = make_engine(tmp_path)
-    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    assert engine.runner.model.weight_bytes == weights and peak - before < 1.5 * weights
+    command = [sys.executable, "-c", MEASURE_LOADING, tiny_model, tmp_path]
+    weight_bytes, peak = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2]).split())
+    assert weight_bytes == weights and peak < 1.5 * weights
 
 
 def test_a_download_that_was_cut_short(folder):
