@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -130,17 +130,13 @@ class _Replicas:
     async def follow(self, model: str) -> list[str | None]:
         """One that dies meanwhile is replaced by one that reads the registry as it starts."""
         state = await self._call_router("state")
-        if all(each.model != model for each in (*state.replicas, *state.resting)):
-            return []  # Serve's broadcast would wait for one
-        try:
-            answers = (
-                await (await self._handles.of(model))
-                .broadcast("follow")
-                .results_async(return_exceptions=True)
-            )
-        except (RayError, RayServeException):
-            return []
-        return [answer for answer in answers if not isinstance(answer, BaseException)]
+        # Serve's broadcast would wait for a deployment that has no replica.
+        roles = {
+            each.role for each in (*state.replicas, *state.prefilling, *state.resting) if each.model == model
+        }
+        handles = {"decode": self._handles.of, "prefill": self._handles.prefillers_of}
+        answers = await asyncio.gather(*(_follow(handles[role](model)) for role in roles))
+        return [answer for own in answers for answer in own]
 
     async def check_adapter(self, model: str, files: Files) -> None:
         """The copy goes with the call, since a manager that is still starting cannot be asked for it."""
@@ -169,3 +165,11 @@ class _Replicas:
 
     async def locate(self, entry: dict[str, Any]) -> dict[str, Any]:
         return await asyncio.to_thread(self._launcher.locate, entry)
+
+
+async def _follow(replicas: Awaitable[DeploymentHandle]) -> list[str | None]:
+    try:
+        answers = await (await replicas).broadcast("follow").results_async(return_exceptions=True)
+    except (RayError, RayServeException):
+        return []
+    return [answer for answer in answers if not isinstance(answer, BaseException)]

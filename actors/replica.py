@@ -16,6 +16,7 @@ from ray.serve.handle import DeploymentHandle
 
 from headrace.actors.depot import Pieces, write_pieces
 from headrace.actors.downloads import download_for_replica
+from headrace.actors.mailbox import Mailbox
 from headrace.actors.ranks import Team
 from headrace.models.files import fetch_model
 from headrace.protocol.cluster import START_PATIENCE_S
@@ -32,8 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 class ReplicaActor:
-    async def __init__(self, settings: Settings, cluster_id: str, model: str = MAIN_MODEL) -> None:  # type: ignore[misc]
-        """`settings` are the model's own, and `model` is its key."""
+    async def __init__(  # type: ignore[misc]
+        self,
+        settings: Settings,
+        cluster_id: str,
+        model: str = MAIN_MODEL,
+        is_prefiller: bool = False,
+        prefillers: DeploymentHandle | None = None,
+    ) -> None:
+        """`settings` are the model's own, and `model` is its key. `prefillers` only has Serve deploy them."""
         team = self._team = Team() if settings.tensor_parallel > 1 else None
         if team:
             await team.share_gpus()  # first, since checking a config imports torch
@@ -41,6 +49,7 @@ class ReplicaActor:
         gc.disable()  # collections would only slow the imports, and so a restart
         # Imported here, so that the processes that only deploy this class do not load torch.
         from headrace.engine.engine import Engine
+        from headrace.replica.reporter import Contact
         from headrace.replica.starting import start_replica
         from headrace.replica.weights import ModelFiles
         from headrace.text.loading import load_text
@@ -59,6 +68,7 @@ class ReplicaActor:
             settings.tool_call_parser,
             settings.reasoning_parser,
         )
+        mailbox = Mailbox(is_open=settings.kv_transfer)
         self._replica = await start_replica(
             files,
             text,
@@ -68,6 +78,8 @@ class ReplicaActor:
             cluster_id,
             self._id,
             ray.get_runtime_context().get_node_id(),
+            mailbox,
+            Contact(mailbox.address, settings.prefill_min_tokens if is_prefiller else 0),
         )
         if team:
             team.watch(self._replica.worker.crash)
@@ -109,6 +121,11 @@ class ReplicaActor:
 
     async def check_health(self) -> None:
         self._replica.check_health()
+
+    async def __del__(self) -> None:
+        """Serve awaits this in a drain, once the router has hung up."""
+        if hasattr(self, "_replica") and not self._replica.worker.crashed.done():
+            await self._replica.handover.leave()
 
 
 def _engine_config(settings: Settings) -> "EngineConfig":

@@ -33,7 +33,11 @@ class StandIn:
         self._step_s, self._free_at, self._token_ids = step_s, 0.0, np.array(token_ids, np.int32)
 
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
-        return Passes(self._forward, self._forward)
+        planes = [torch.empty(num_blocks[FULL], 4, dtype=torch.uint8)]
+        return Passes(self._forward, self._forward, {FULL: planes})
+
+    def pin(self, host: Tensor) -> None:
+        pass
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32)

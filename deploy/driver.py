@@ -101,7 +101,8 @@ class Driver:
             self._undo.append(lambda: delete_application(self._name))
         self._tell(deploying=f"Loading {self._settings.model_name}")
         roll_out(application, self._name)
-        return sum(share.replicas for share in plan_shares(self._settings, live_nodes()))
+        num_prefillers = sum(each.prefill_replicas for each in self._settings.all_models())
+        return num_prefillers + sum(share.replicas for share in plan_shares(self._settings, live_nodes()))
 
     def _await_the_end(self) -> None:
         from ray import serve

@@ -85,6 +85,8 @@ def _locate(settings: Settings, progress: Callable[[str], None], nodes_fetch: bo
         changes["lora_modules"] = {
             name: _locate_adapter(name, path) for name, path in settings.lora_modules.items()
         }
+    if settings.kv_offloading_dir:
+        changes["kv_offloading_dir"] = os.path.abspath(os.path.expanduser(settings.kv_offloading_dir))
     check_configs(settings, folders)
     # Last, so that no refusal waits for weights.
     for name in ("model", "embedding_model", "rerank_model", "draft_model"):

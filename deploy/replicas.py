@@ -29,6 +29,7 @@ _ENVIRONMENT = {
 }
 LIGHT: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _ENVIRONMENT}}
 ASIDE = LIGHT | {"label_selector": {"headrace/role": "!head"}}
+_DRAIN_S = 30  # the router gives streams 10 s to finish, and the handover then takes at most 15
 
 
 def bind_replicas(settings: Settings, share: Share, cluster_id: str, model: str = MAIN_MODEL) -> Application:
@@ -36,15 +37,21 @@ def bind_replicas(settings: Settings, share: Share, cluster_id: str, model: str 
     scales = settings.max_replicas is not None
     count = {"autoscaling_config": autoscaling(settings)} if scales else {"num_replicas": share.replicas}
     reserved = LIGHT | {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus}
-    return serve.deployment(
-        ReplicaActor,
-        name="replica",
-        request_router_config=pinning(),
-        **count,
-        ray_actor_options=reserved if share.num_cpus else ASIDE,
-        **_placement(share, settings.tensor_parallel),
-        **COMMON,
-    ).bind(settings.model_copy(update={"threads": share.threads}), cluster_id, model)
+    common = COMMON | _placement(share, settings.tensor_parallel)
+    common |= {
+        "ray_actor_options": reserved if share.num_cpus else ASIDE,
+        "graceful_shutdown_timeout_s": _DRAIN_S,
+    }
+    arguments, prefillers = (settings.model_copy(update={"threads": share.threads}), cluster_id, model), None
+    if settings.prefill_replicas:
+        prefilling = serve.deployment(
+            ReplicaActor, name="prefill", num_replicas=settings.prefill_replicas, **common
+        )
+        prefillers = prefilling.bind(*arguments, is_prefiller=True)
+    decoding = serve.deployment(
+        ReplicaActor, name="replica", request_router_config=pinning(), **count, **common
+    )
+    return decoding.bind(*arguments, prefillers=prefillers)
 
 
 def _placement(share: Share, num_ranks: int) -> dict[str, Any]:

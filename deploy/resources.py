@@ -38,7 +38,7 @@ def share_of(
 
 
 def _most_replicas(settings: Settings) -> int:
-    return settings.max_replicas or settings.least_replicas
+    return (settings.max_replicas or settings.least_replicas) + settings.prefill_replicas
 
 
 def replica_share(settings: Settings, nodes: list[dict[str, float]], num_others: int = 0) -> Share:
@@ -52,10 +52,10 @@ def replica_share(settings: Settings, nodes: list[dict[str, float]], num_others:
     if any(gpus) and settings.backend != "cpu":
         room = sum(count * int(1 / settings.num_gpus + 1e-6) // ranks for count in gpus)
         takes_all = settings.replicas is None and not (settings.max_replicas or settings.models)
-        replicas = max(room, 1) if takes_all else settings.least_replicas
-        if max(replicas, 1) > room:
+        replicas = max(room - settings.prefill_replicas, 1) if takes_all else settings.least_replicas
+        if (count := max(replicas, 1) + settings.prefill_replicas) > room:
             raise StartupError(
-                f"{max(replicas, 1)} replicas need {ranks * settings.num_gpus:g} GPUs each on one node, "
+                f"{count} replicas need {ranks * settings.num_gpus:g} GPUs each on one node, "
                 f"and the cluster has {sum(gpus)}, with room for {room}."
             )
         return Share(replicas, settings.threads or 1, settings.num_gpus, settings.num_gpus)
@@ -76,6 +76,8 @@ def promised_nodes(settings: Settings, live: list[dict[str, float]]) -> list[dic
         settings.tensor_parallel,
         settings.max_replicas or settings.replicas or int(bool(settings.models)),
     )
+    if settings.prefill_replicas and (count or settings.backend != "cuda"):
+        count = (count or 1) + settings.prefill_replicas
     if settings.backend == "cuda":
         return [{"GPU": ranks}] * count if count else live
     finds_gpus = settings.backend != "cpu" and any(node.get("GPU") for node in live)
@@ -90,7 +92,7 @@ def check_room(models: list[tuple[Settings, Share]], free: dict[str, float]) -> 
     """Serve would wait for the resources for ever, and say nothing."""
     gpus, cpus = 0.0, 0.0
     for settings, share in models:
-        num_ranks = share.replicas * settings.tensor_parallel
+        num_ranks = (share.replicas + settings.prefill_replicas) * settings.tensor_parallel
         gpus, cpus = gpus + num_ranks * share.num_gpus, cpus + num_ranks * share.num_cpus
     for name, needed, flag in (("GPU", gpus, "--replicas"), ("CPU", cpus, "--threads")):
         available = free.get(name, 0)

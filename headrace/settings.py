@@ -91,6 +91,10 @@ class Settings(BaseSettings):
     """Copies of the model; 0 needs --max-replicas. Default: one, or for a lone model what the GPUs hold."""
     max_replicas: int | None = Field(None, ge=1)
     """Scales with the load, from --replicas (or one) up to this."""
+    prefill_replicas: int = Field(0, ge=0)
+    """More copies of the model, which compute long prompts and hand their blocks to the others."""
+    prefill_min_tokens: int = Field(256, ge=2 * BLOCK_SIZE)
+    """The uncached tokens from which a prompt goes to a prefill replica."""
     scale_up_delay_s: float = Field(5, ge=0, allow_inf_nan=False)
     """How long the load must be too high before a replica is added."""
     scale_down_delay_s: float = Field(300, ge=0, allow_inf_nan=False)
@@ -171,6 +175,14 @@ class Settings(BaseSettings):
     Default: an eighth of the memory, at most 4 GiB; on a GPU, what is free."""
     kv_cache_dtype: KvCacheDtype = "auto"
     """fp8 (or fp8_e4m3) rounds keys and values to 8 bits, so the same memory holds about twice the tokens."""
+    kv_offloading_size: float = Field(0, ge=0, allow_inf_nan=False)
+    """GiB of host memory in which each replica keeps a copy of its blocks. It should exceed the KV cache."""
+    kv_offloading_dir: str | None = Field(None, min_length=1)
+    """A folder on each node in which replicas keep blocks, also across a restart. Default: none."""
+    kv_offloading_dir_size: float = Field(64, gt=0, allow_inf_nan=False)
+    """GiB that each replica may fill in that folder."""
+    kv_transfer: bool = True
+    """Replicas pull blocks from each other, and one that drains hands its own over."""
     max_num_seqs: int | None = Field(None, ge=1)
     """Streams that one replica runs at once, if their recurrent states fit. Default: 64; 256 on a GPU."""
     max_num_batched_tokens: Annotated[int | None, Field(ge=1), SUFFIXED] = None
@@ -196,6 +208,12 @@ class Settings(BaseSettings):
             raise ValueError("have `max_replicas` below `replicas`")
         if self.replicas == 0 and not self.max_replicas:
             raise ValueError("have `replicas: 0`, which needs `max_replicas`")
+        return self
+
+    @model_validator(mode="after")
+    def _lets_prefill_replicas_transfer(self) -> Self:
+        if self.prefill_replicas and not self.kv_transfer:
+            raise ValueError("have `prefill_replicas`, which needs `kv_transfer`")
         return self
 
     @model_validator(mode="after")

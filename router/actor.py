@@ -85,7 +85,7 @@ class RouterActor:
             "demand": round(sum(each.demand for each in loads.values()), 3),
         }
         ready, resting = ([each.status for each in members] for members in (roster.ready(), roster.resting()))
-        return ClusterState(router, ready, loads, resting)
+        return ClusterState(router, ready, loads, resting, [each.status for each in roster.prefilling()])
 
     async def tallies(self) -> dict[str, tuple[str, dict[str, float]]]:
         """Each replica's model and tally, and under "" its own tally."""

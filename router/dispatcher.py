@@ -201,7 +201,8 @@ class Dispatcher:
     def _place(self, entry: Entry, member: Member) -> None:
         ticket, policy = entry.ticket, member.policy
         self.tally.add(f"routed {policy.outcome(ticket, member.view)}")
-        if left := policy.open(ticket, member.view):
+        entry.supply = policy.supply(ticket, member.view, entry.previous)
+        if left := policy.open(ticket, member.view, entry.supply):
             self.tasks.spawn(self._let_go(left.id, ticket.context))
         # From the clock, so that it is also above the turns of assignments that a dead router had under way.
         entry.turn = max(entry.turn + 1, time.time_ns() // 1000)
@@ -213,8 +214,8 @@ class Dispatcher:
 
     def _unplace(self, entry: Entry, member: Member) -> None:
         del member.entries[entry.ticket.stream_id]
-        member.policy.close(entry.ticket, member.view)
-        entry.replica = None
+        member.policy.close(entry.ticket, member.view, entry.supply)
+        entry.replica, entry.previous = None, member.view if self.links.is_settled(entry) else entry.previous
         self.counts[entry.ticket.model].running[entry.ticket.tenant] -= 1
         self.suspects.discard(entry)
         self.links.settle(entry)

@@ -19,6 +19,7 @@ class ReplicaHandles:
     def __init__(self, cluster_id: str, main: DeploymentHandle) -> None:
         self._main_application, self._cluster_id = serve.get_replica_context().app_name, cluster_id
         self._handles, self._applications = {MAIN_MODEL: main}, dict[str, str]()
+        self._prefillers: dict[str, DeploymentHandle] = {}
 
     def application(self, model: str) -> str:
         if model not in self._applications:
@@ -31,6 +32,13 @@ class ReplicaHandles:
             found = await asyncio.to_thread(serve.get_deployment_handle, "replica", self.application(model))
             self._handles.setdefault(model, found)
         return self._handles[model]
+
+    async def prefillers_of(self, model: str) -> DeploymentHandle:
+        """Raises KeyError for a model that has none."""
+        if model not in self._prefillers:
+            found = await asyncio.to_thread(serve.get_deployment_handle, "prefill", self.application(model))
+            self._prefillers.setdefault(model, found)
+        return self._prefillers[model]
 
     async def await_replica(self, model: str) -> None:
         """Serve starts one for a call that waits, if the model has scaled to zero.

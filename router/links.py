@@ -67,7 +67,7 @@ class Links:
 
     def _send(self, entry: Entry) -> None:
         assert entry.replica is not None
-        self._outgoing[entry.replica].run[entry.ticket.stream_id] = entry.turn
+        self._outgoing[entry.replica].add(entry.ticket.stream_id, entry.turn, entry.supply.route)
         self._untaken[entry] = time.monotonic()
         self._send_soon()
 

@@ -13,6 +13,7 @@ from headrace.router.adapters import AdapterIndex
 from headrace.router.index import PrefixIndex, checkpoints, last_checkpoint
 from headrace.router.pool import STREAM_COST, Pool
 from headrace.router.ranking import Ranking
+from headrace.router.sources import OWN, Sources, Supply
 from headrace.router.view import ReplicaView
 
 # A token that is computed again counts several times, because it also delays the replica's other
@@ -28,6 +29,7 @@ class Policy:
 
     def __init__(self, max_keys: int = 100_000, block_size: int = BLOCK_SIZE) -> None:
         self._pool, self._index, self.adapters = Pool(), PrefixIndex(), AdapterIndex()
+        self.sources = Sources(self._pool, self._index, block_size)
         self._homes: OrderedDict[str, ReplicaView] = OrderedDict()  # by context, least recent first
         # By a prefix's last checkpoint: the uncached tokens sent to its holders since it was last copied.
         self._attracted_tokens: OrderedDict[bytes, int] = OrderedDict()
@@ -46,6 +48,8 @@ class Policy:
         """It is gone for good. Its streams may still be closed."""
         self._index.drop(view)
         self.adapters.drop(view)
+        self.sources.set_roles(view, gives_blocks=False, prefills=False)
+        self.sources.set_rates(view, {})
         self._pool.drop(view)
 
     def update(
@@ -66,6 +70,12 @@ class Policy:
         if stored or evicted or is_whole:
             self._index.update(view, stored, evicted, is_whole)
 
+    def update_below(
+        self, view: ReplicaView, tier: str, stored: list[bytes], evicted: list[bytes], is_whole: bool
+    ) -> None:
+        """The same for a tier below its device."""
+        self._index.update_below(view, tier, stored, evicted, is_whole)
+
     def has_room(self, is_bulk: bool) -> bool:
         """On any replica."""
         return bool(self._pool.with_room(is_bulk))
@@ -84,6 +94,10 @@ class Policy:
         lightest = pool.by_keys.lowest(pool.by_load.lowest(self._with_adapter(ticket, free)))
         return self._by_prefix(ticket, lightest, lightest, waited_s)
 
+    def supply(self, ticket: Ticket, view: ReplicaView, previous: ReplicaView | None = None) -> Supply:
+        """For a stream that is about to open there. `previous` has run it so far."""
+        return self.sources.choose(ticket, view, previous)
+
     def outcome(self, ticket: Ticket, view: ReplicaView) -> str:
         """What placing it there comes to, for the metrics."""
         if home := self._homes.get(ticket.context):
@@ -91,17 +105,20 @@ class Policy:
         hashes = ticket.block_hashes
         return "prefix" if hashes and self._index.holders(hashes, 1) & view.bit else "cold"
 
-    def open(self, ticket: Ticket, view: ReplicaView) -> ReplicaView | None:
+    def open(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> ReplicaView | None:
         """Returns the replica that the stream's context has left, if it has."""
         self._pool.enroll(view)
         depth = self._index.depth(ticket.block_hashes, view.bit)
-        uncached = max(ticket.num_tokens - depth * self._block_size, 0)
+        uncached = max(ticket.num_tokens - max(depth, supply.depth) * self._block_size, 0)
         self._index.open(view, ticket.block_hashes)
         self._count_attracted(ticket.block_hashes, depth, uncached)
         self.adapters.count(view, ticket.adapter, 1)
         view.count(ticket, 1)
-        view.pending_tokens += uncached
         view.placed_tokens += uncached
+        (supply.prefiller or view).pending_tokens += uncached
+        if supply.prefiller:
+            self._index.open(supply.prefiller, ticket.block_hashes)
+            self._pool.refresh(supply.prefiller)
         self._pool.refresh(view)
         if not ticket.context:
             return None
@@ -112,7 +129,9 @@ class Policy:
         self.remember([ticket.context], view)
         return previous
 
-    def close(self, ticket: Ticket, view: ReplicaView) -> None:
+    def close(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> None:
+        if supply.prefiller:
+            self._index.close(supply.prefiller, ticket.block_hashes)
         self._index.close(view, ticket.block_hashes)
         self.adapters.count(view, ticket.adapter, -1)
         view.count(ticket, -1)
@@ -132,6 +151,13 @@ class Policy:
         self._pool.by_keys.set(view.bit, view.num_keys)
         while len(self._homes) > self._max_keys:
             self.forget(next(iter(self._homes)))
+
+    def rehome(self, contexts: list[str], view: ReplicaView) -> None:
+        """They were handed to it. One that has already moved on stays where it is."""
+        for context in contexts:
+            if (home := self._homes.get(context)) and not home.bit & self._pool.active:
+                self.forget(context)
+        self.remember(contexts, view)
 
     def forget(self, context: str) -> ReplicaView | None:
         if home := self._homes.pop(context, None):
@@ -164,8 +190,10 @@ class Policy:
     ) -> ReplicaView | None:
         """How long a full replica will stay full is unknown, so the wait so far stands in for it."""
         has_room, hashes = home.bit & free, ticket.block_hashes
+        depth = self._index.depth(hashes, home.bit)
         wait = home.pending_tokens + (0 if has_room else waited_s * home.tokens_per_s)
-        depth, block_cost = self._index.depth(hashes, home.bit), MOVE_WEIGHT * self._block_size
+        wait += self.sources.load_cost(home, hashes, depth)
+        block_cost = MOVE_WEIGHT * self.sources.pull_cost(depth) * self._block_size
         other = self._cheapest(hashes, depth, block_cost, self._pool.by_backlog, free, wait - MOVE_COST)
         return other or (home if has_room else None)
 
@@ -183,13 +211,13 @@ class Policy:
             return pool.lowest(pool.by_load, free)
         holders = index.holders(hashes, depth) & among
         holder = pool.lowest(pool.by_load, holders & free or holders)
-        if holders & free == free:  # as with a common system prompt
+        if holders & free == free and not self.sources.load_cost(holder, hashes, depth):  # a system prompt
             return holder
         if ticket.is_bulk and not holder.bit & free:  # it is in no hurry
             return self._stay_or_move(ticket, holder, free, waited_s)
         # Streams that share a prefix also share the cost of another copy, so a hot prefix spreads.
         sharers = 1 if ticket.is_bulk else index.num_sharers(holder, hashes, depth) + 1
-        block_cost = max(UNCACHED_WEIGHT / sharers, 1) * self._block_size
+        block_cost = max(UNCACHED_WEIGHT / sharers, 1) * self.sources.pull_cost(depth) * self._block_size
         return self._cheapest(hashes, depth, block_cost, pool.by_load, free)
 
     def _cheapest(
@@ -203,6 +231,7 @@ class Policy:
     ) -> ReplicaView | None:
         """The lowest load + `block_cost` for each of the first `depth` blocks it lacks, if below `limit`.
 
+        A replica whose blocks lie below its device also pays for loading them.
         Starts with the longest prefix, then goes up by load. Each one that it tries rules out those that
         hold too little to make up for a higher load.
         """
@@ -211,9 +240,11 @@ class Policy:
             return None
         longest = index.depth(hashes, candidates, at_most=depth)
         holders = index.holders(hashes, longest) & candidates if longest else candidates
-        view = pool.lowest(loads, holders)
-        if (cost := loads.value(view.bit) + block_cost * (depth - longest)) < limit:
-            best, limit = view, cost
+        for in_tier in index.holders_by_tier(hashes, longest, holders):
+            view = pool.lowest(loads, in_tier)
+            cost = loads.value(view.bit) + block_cost * (depth - longest)
+            if cost < limit and (cost := cost + self.sources.load_cost(view, hashes, longest)) < limit:
+                best, limit = view, cost
         candidates ^= holders
 
         for _ in range(MAX_CANDIDATES):
@@ -223,7 +254,8 @@ class Policy:
             if (load := loads.value(view.bit)) >= limit:
                 break
             held = index.depth(hashes, view.bit, at_most=longest)
-            if (cost := load + block_cost * (depth - held)) < limit:
+            cost = load + block_cost * (depth - held)
+            if cost < limit and (cost := cost + self.sources.load_cost(view, hashes, held)) < limit:
                 best, limit = view, cost
             most_missing = math.ceil((limit - load) / block_cost) - 1
             needed = max(depth - most_missing, held + 1)
@@ -243,7 +275,10 @@ class RoundRobin(Policy):
         later = free & -(self._last_bit << 1)
         return self._pool.first(later or free) if free else None
 
-    def open(self, ticket: Ticket, view: ReplicaView) -> ReplicaView | None:
-        previous = super().open(ticket, view)
+    def supply(self, ticket: Ticket, view: ReplicaView, previous: ReplicaView | None = None) -> Supply:
+        return Supply(prefiller=super().supply(ticket, view).prefiller)
+
+    def open(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> ReplicaView | None:
+        previous = super().open(ticket, view, supply)
         self._last_bit = view.bit
         return previous

@@ -49,8 +49,8 @@ class Pool:
         self.by_load.set(bit, view.pending_tokens + STREAM_COST * view.num_open)
         self.by_keys.set(bit, view.num_keys)
         self.by_placed.set(bit, view.placed_tokens)
-        self._with_room = _assign(self._with_room, bit, view.num_open < view.capacity)
-        self._with_bulk_room = _assign(self._with_bulk_room, bit, view.has_bulk_room)
+        self._with_room = assign(self._with_room, bit, view.num_open < view.capacity)
+        self._with_bulk_room = assign(self._with_bulk_room, bit, view.has_bulk_room)
         if view.suspicion != self._suspicions.get(view, 0):
             self._set_suspicion(view, view.suspicion)
         if (request_id := view.request_at_limit()) != self._limited_requests.get(view, ""):
@@ -78,7 +78,7 @@ class Pool:
         if suspicion:
             self._suspicions[view] = suspicion
         for added, mask in enumerate(self._too_suspect):
-            self._too_suspect[added] = _assign(mask, view.bit, suspicion + added > MOST_SUSPICION)
+            self._too_suspect[added] = assign(mask, view.bit, suspicion + added > MOST_SUSPICION)
 
     def _set_limited_request(self, view: ReplicaView, request_id: str) -> None:
         previous = self._limited_requests.pop(view, "")
@@ -89,5 +89,5 @@ class Pool:
             self._at_limit[request_id] = self._at_limit.get(request_id, 0) | view.bit
 
 
-def _assign(mask: int, bit: int, is_member: bool) -> int:
+def assign(mask: int, bit: int, is_member: bool) -> int:
     return mask if bool(mask & bit) == is_member else mask ^ bit

@@ -13,7 +13,7 @@ from headrace.router.waiting import Entry
 
 _SUSPENSION_S = 0.2
 _DOUBTFUL_S = 1.5  # of silence, after which a replica gets no more streams
-_DRAIN_S = 10.0  # that streams get to finish on a replica that is leaving; Serve allows it twice that
+_DRAIN_S = 10.0  # that streams get to finish on a replica that is leaving, before they move with their blocks
 _FORGET_S = 600.0
 _USUAL_MAX_NUM_SEQS = 64
 
@@ -74,12 +74,17 @@ class Roster:
             member.suspended_until = 0.0
         member.is_stale = not is_whole and (member.is_stale or report.number != member.next_report)
         member.next_report, member.tally = report.number + 1, report.tally or member.tally
-        stored, evicted = (
-            list(map(bytes.fromhex, each)) if report.hash_version == HASH_VERSION else []
-            for each in (report.stored, report.evicted)
-        )
+
+        def hashes(in_hex: list[str]) -> list[bytes]:
+            return list(map(bytes.fromhex, in_hex)) if report.hash_version == HASH_VERSION else []
+
         load = status.max_num_seqs + status.draining, status.pending_tokens, status.prompt_tokens_per_s
-        member.policy.update(member.view, *load, stored, evicted, is_whole)
+        member.policy.update(member.view, *load, hashes(report.stored), hashes(report.evicted), is_whole)
+        for tier, stored in report.stored_below.items():
+            evicted = report.evicted_below.get(tier, [])
+            member.policy.update_below(member.view, tier, hashes(stored), hashes(evicted), is_whole)
+        member.policy.sources.set_rates(member.view, status.tier_tokens_per_s)
+        member.policy.rehome(report.adopted, member.view)
         member.policy.adapters.update(member.view, status.adapters)
         member.policy.remember(report.contexts or (), member.view)
         self._classify(member)
@@ -104,7 +109,9 @@ class Roster:
         return [each for each in self.members.values() if each.silent_s >= 0.8 * self._timeout_s]
 
     def drained(self) -> list[Member]:
-        return [each for each in self.members.values() if each.leaving_s >= _DRAIN_S]
+        return [
+            each for each in self.members.values() if each.leaving_s >= _DRAIN_S or each.status.is_leaving
+        ]
 
     def serves(self, fingerprint: str) -> bool:
         name = self.fingerprints.get(fingerprint)
@@ -121,6 +128,9 @@ class Roster:
             each for each in self.members.values() if each.status.state != "serving" and self._is_up(each)
         ]
 
+    def prefilling(self) -> list[Member]:
+        return [each for each in self.members.values() if self._is_prefilling(each)]
+
     def lacks_weights(self, model: str) -> bool:
         """It has replicas, and none can get the present ones."""
         states = {each.status.state for each in self.resting() if each.status.model == model}
@@ -132,15 +142,22 @@ class Roster:
         self.policies[model.fingerprint] = policy
         self.fingerprints |= dict.fromkeys((model.fingerprint, *model.aliases), model.fingerprint)
         self._ready.setdefault(policy, {})
-        self.members[status.id] = Member(ReplicaView(status.id, status.max_num_seqs), policy, status, model)
+        view = ReplicaView(status.id, status.max_num_seqs)
+        view.address, view.least_prefill_tokens = report.address, report.least_prefill_tokens
+        self.members[status.id] = Member(view, policy, status, model)
         return self.members[status.id]
 
     def _is_ready(self, member: Member) -> bool:
-        return member.status.state == "serving" and self._is_up(member)
+        return member.status.role == "decode" and member.status.state == "serving" and self._is_up(member)
+
+    def _is_prefilling(self, member: Member) -> bool:
+        return member.status.role == "prefill" and member.status.state == "serving" and self._is_up(member)
 
     def _is_up(self, member: Member) -> bool:
         is_heard = member.silent_s < self._timeout_s / 2 and not member.suspended_until
-        return is_heard and self._is_serving(member.view.id)
+        # The router has no handle to prefill replicas, so Serve does not tell it of them.
+        is_serving = member.status.role == "prefill" or self._is_serving(member.view.id)
+        return is_heard and is_serving and not member.status.is_leaving
 
     def _classify(self, member: Member) -> None:
         ready, view, model = self._ready[member.policy], member.view, member.status.model
@@ -151,6 +168,8 @@ class Roster:
             ready[view.id] = member.status.max_num_seqs
             self.places[model] += ready[view.id]
             self._num_ready[model] += 1
+        gives_blocks = bool(view.address) and member.silent_s < _DOUBTFUL_S and not member.suspended_until
+        member.policy.sources.set_roles(view, gives_blocks, gives_blocks and self._is_prefilling(member))
         if view.id in ready and member.silent_s < _DOUBTFUL_S:
             member.policy.add(view)
         else:

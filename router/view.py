@@ -23,6 +23,9 @@ class ReplicaView:
     requests: dict[str, int] = field(default_factory=dict, repr=False)  # the open streams of each
     bit: int = 0  # stands for it in a mask of replicas; 0 before its policy has seen it, and once dropped
     is_dropped: bool = False
+    tier_costs: dict[str, float] = field(default_factory=dict)  # of loading a token, where computing it is 1
+    address: str = ""  # where its peers can pull blocks
+    least_prefill_tokens: int = 0  # of a prefill replica
 
     @property
     def has_bulk_room(self) -> bool:

@@ -10,6 +10,8 @@ from operator import attrgetter
 
 from headrace.protocol.blocks import distinct_tokens
 from headrace.protocol.cluster import Ticket
+from headrace.router.sources import OWN, Supply
+from headrace.router.view import ReplicaView
 
 _OLDEST_EVERY = 4  # turns, so that no priority can starve another
 _MOST_MISSES = 64  # of a tenant's streams that find no place, before a pass gives up on it
@@ -26,6 +28,8 @@ class Entry:
     since: float = field(default_factory=time.monotonic)
     replica: str | None = None  # where it is placed
     tokens_at_start: int | None = None  # of a suspect's output there
+    supply: Supply = OWN  # of its prompt there
+    previous: ReplicaView | None = None  # where it has run before
 
 
 class Misses:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -23,6 +23,15 @@ _HISTOGRAMS = {
     "next_token": ("vllm:inter_token_latency_seconds", "Between a stream's tokens, in the engine."),
     "whole": ("vllm:e2e_request_latency_seconds", "From submission to the end."),
 }
+_TIER_COUNTERS = {
+    "tier_hit_tokens": ("headrace:kv_tier_hit_tokens", "Prompt tokens that the tier gave."),
+    "tier_loaded_bytes": ("headrace:kv_tier_loaded_bytes", "From the tier to the device."),
+    "tier_load_seconds": ("headrace:kv_tier_load_seconds", "Spent on those loads."),
+    "tier_saved_bytes": ("headrace:kv_tier_saved_bytes", "Written to the tier."),
+    "tier_save_seconds": ("headrace:kv_tier_save_seconds", "Spent on those saves."),
+    "tier_failures": ("headrace:kv_tier_failures", "Copies that ended early, or could not begin."),
+}
+_TIERS = ("device", "host", "disk", "peer", "prefill")
 _REASONS = ("eos", "stop", "length", "timeout", "low_confidence", "error", "abort")
 _OUTCOMES = ("home", "moved", "prefix", "cold")
 _ROUTER_GAUGES = {
@@ -111,6 +120,10 @@ class _Cluster:
         ended = CounterMetricFamily(
             "vllm:request_success", "Streams ended.", labels=[*labels, "finished_reason"]
         )
+        by_tier = {
+            key: CounterMetricFamily(*about, labels=[*labels, "tier"])
+            for key, about in _TIER_COUNTERS.items()
+        }
         for replica, (model, tally) in tallies.items():
             own = [model or self.overview["model"]["name"], replica]
             for key, counter in counters.items():
@@ -120,7 +133,10 @@ class _Cluster:
                 histogram.add_metric(own, list(zip(edges, counts, strict=True)), tally.get(key, 0))
             for reason in _REASONS:
                 ended.add_metric([*own, reason], tally.get(f"ended {reason}", 0))
-        yield from (ended, *counters.values(), *histograms.values())
+            for (key, counter), tier in product(by_tier.items(), _TIERS):
+                if key == "tier_hit_tokens" or f"{key} {tier}" in tally:
+                    counter.add_metric([*own, tier], tally.get(f"{key} {tier}", 0))
+        yield from (ended, *counters.values(), *by_tier.values(), *histograms.values())
 
 
 def render(overview: dict[str, Any], tallies: Tallies) -> bytes:

@@ -19,7 +19,8 @@ async def overview(gateway: Gateway) -> Json:
         records = await gateway.models.records()
     adapters = {key: {own: name for name, own in record.adapters.items()} for key, record in records.items()}
     replicas = [
-        _replica(each, main, adapters.get(each.model, {})) for each in (*state.replicas, *state.resting)
+        _replica(each, main, adapters.get(each.model, {}))
+        for each in (*state.replicas, *state.prefilling, *state.resting)
     ]
     models = [_model(key or main, record, state.of(key), replicas) for key, record in records.items()]
     return {

@@ -94,7 +94,9 @@ def _describe(model: dict[str, Any], all_replicas: list[dict[str, Any]]) -> list
     )
     if replicas:
         engine = "{backend} back end ({variant}, {dtype}), threads: {threads}".format(**replicas[0])
-    lines = [f"Model     {model['name']}", f"Replicas  {len(replicas)}, {engine}"]
+    num_prefillers = sum(each["role"] == "prefill" for each in replicas)
+    count = f"{len(replicas) - num_prefillers}" + f" and {num_prefillers} for prefill" * bool(num_prefillers)
+    lines = [f"Model     {model['name']}", f"Replicas  {count}, {engine}"]
     return [*lines, f"Adapters  {', '.join(model['adapters'])}"] if model["adapters"] else lines
 
 

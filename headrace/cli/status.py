@@ -85,6 +85,8 @@ def _replica_table(model: Json, replicas: list[Json], pasts: dict[str, list[Json
         backend = "{backend} {variant} {dtype}".format(**replica)
         if replica.get("state") == "without_weights":
             backend += ", without weights"
+        if replica.get("role") == "prefill":
+            backend += ", prefill"
         table.add_row(replica["id"], replica["node"][:8], backend, *figures)
     return table
 

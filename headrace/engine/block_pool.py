@@ -1,7 +1,6 @@
 """Who holds which block of one group, and which blocks can be found again by their hash."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 
 Queue = OrderedDict[int, None]  # of blocks, the first to be evicted first
 
@@ -23,9 +22,12 @@ class Changes:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, on_evict: Callable[[bytes, int], None] | None = None) -> None:
-        self.num_blocks, self._on_evict = num_blocks, on_evict
+    """One thread changes it. Others may call `in` and `locate`."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
         self._holders = [0] * num_blocks
+        self._generations = [0] * num_blocks  # how often each has been allocated
         self._blank = list(reversed(range(num_blocks)))  # a stack, so untouched memory is used last
         self._evictable = Queue()  # cached and unheld, least recent first
         self._demoted = Queue()  # the same, but evicted first
@@ -36,7 +38,7 @@ class BlockPool:
         self._twins: dict[int, bytes] = {}  # held blocks whose hash named another held block
         self._changes = Changes()
 
-    def __contains__(self, block_hash: bytes) -> bool:
+    def __contains__(self, block_hash: object) -> bool:
         return block_hash in self._block_of
 
     @property
@@ -47,6 +49,25 @@ class BlockPool:
     def num_kept(self) -> int:
         return len(self._kept)
 
+    @property
+    def num_blank(self) -> int:
+        return len(self._blank)
+
+    def locate(self, hashes: list[bytes]) -> list[tuple[int, int]]:
+        """The block and its generation for each, up to the first that it lacks.
+
+        If they are the same after a copy as before it, the copy is right, although nobody held the block.
+        """
+        found = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            generation = self._generations[block]
+            if self._hash_of.get(block) != block_hash:  # it was evicted just now
+                break
+            found.append((block, generation))
+        return found
+
     def hashes(self) -> list[bytes]:
         return list(self._block_of)
 
@@ -55,15 +76,30 @@ class BlockPool:
             block is not None and self._holders[block] > 0 for block in map(self._block_of.get, hashes)
         )
 
-    def share(self, hashes: list[bytes]) -> list[int | None]:
-        """Holds the blocks of those that are cached."""
-        blocks = list(map(self._block_of.get, hashes))
+    def share(self, hashes: list[bytes]) -> list[int]:
+        """Holds their blocks. All must be cached."""
+        blocks = [self._block_of[each] for each in hashes]
         for block in blocks:
-            if block is not None:
-                if not self._holders[block]:
-                    del self._queue_of(block)[block]
-                self._holders[block] += 1
+            if not self._holders[block]:
+                del self._queue_of(block)[block]
+            self._holders[block] += 1
         return blocks
+
+    def share_or_allocate(self, hashes: list[bytes]) -> tuple[list[int], list[int]]:
+        """Holds a block for each, for as long as there are any. Also gives the indices of the new ones."""
+        cached = [each for each in hashes if each in self._block_of]
+        shared = dict(zip(cached, self.share(cached), strict=True))  # first, so that none is evicted
+        blocks, new = list[int](), list[int]()
+        for block_hash in hashes:
+            if block_hash in shared:
+                blocks.append(shared.pop(block_hash))
+            elif self.num_free:
+                new.append(len(blocks))
+                blocks.append(self.allocate())
+            else:
+                break
+        self.release(list(shared.values()))
+        return blocks, new
 
     def allocate(self) -> int:
         if self._blank:
@@ -73,9 +109,8 @@ class BlockPool:
             block_hash = self._hash_of.pop(block)
             del self._block_of[block_hash]
             self._changes.note(block_hash, stored=False)
-            if self._on_evict:
-                self._on_evict(block_hash, block)
         self._holders[block] = 1
+        self._generations[block] += 1
         return block
 
     def publish(self, block: int, block_hash: bytes) -> None:

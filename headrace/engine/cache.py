@@ -1,21 +1,26 @@
 """The cache manager: which blocks each slot holds, and which can be found again. Integers and hashes only."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from headrace.engine.contexts import Contexts
-from headrace.engine.groups import FullGroup, Group, Occupant, WindowGroup
+from headrace.engine.groups import FullGroup, Group, Occupant, WindowGroup, last_common_edge
+from headrace.engine.history import History, Past
 from headrace.engine.prefixes import PrefixTree
 from headrace.engine.slots import Counts
 from headrace.engine.snapshots import RecurrentGroup
 from headrace.protocol.blocks import BLOCK_SIZE
 
+if TYPE_CHECKING:
+    from headrace.engine.tiers.tiers import Tiers
+
 # A chat template may end a prompt with a few tokens, such as `<think>`, that the next turn does not repeat.
 _REPLY_OPENING_TOKENS = 8
 # Blocks before the end of a long prompt, where it can resume with another question or an evicted tail.
 _FALLBACKS = (64, 256, 1024, 4096)
+_SAVED_AT_ONCE = 32  # blocks of a running sequence. The rest go to the tiers below when it leaves
 
 
 class Match(NamedTuple):
@@ -26,7 +31,7 @@ class Match(NamedTuple):
 
 
 class CacheManager:
-    def __init__(self, groups: list[Group], context_ttl_s: float) -> None:
+    def __init__(self, groups: list[Group], context_ttl_s: float, tiers: "Tiers") -> None:
         self.groups, self.contexts = groups, Contexts([group.pool for group in groups], context_ttl_s)
         self.attention = [group for group in groups if isinstance(group, FullGroup | WindowGroup)]
         self.windows = [group for group in groups if isinstance(group, WindowGroup)]
@@ -37,6 +42,7 @@ class CacheManager:
         self._occupants: dict[int, Occupant] = {}
         self.num_published = np.zeros_like(groups[0].num_entries)  # of each slot
         self.capacity = max((group.pool.num_blocks for group in self.attention), default=1) * BLOCK_SIZE
+        self.tiers, self.history = tiers, History(max(self.capacity // BLOCK_SIZE, tiers.num_host_blocks))
 
     @property
     def is_idle(self) -> bool:
@@ -52,27 +58,24 @@ class CacheManager:
     def match(self, hashes: list[bytes], limit: int) -> Match:
         """Within the first `limit` blocks."""
         for full in self._full:
-            limit = full.num_cached(hashes, limit)
+            limit = full.num_cached(hashes, limit, full.pool)
         num_seen = limit if self._full else min(self._prefixes.depth(hashes), limit)
-        # One group may be unable to resume where another has had to fall back to.
-        while (
-            edge := min((each.num_cached(hashes, limit) for each in self._partial), default=limit)
-        ) < limit:
-            limit = edge
-        return Match(limit, num_seen)
+        pools = [group.pool for group in self._partial]
+        return Match(last_common_edge(self._partial, hashes, limit, pools), num_seen)
 
     def num_needed(self, cached: list[bytes], num_blocks: int) -> list[int]:
         """The free blocks that `admit` needs in each group."""
         return [group.num_needed(cached, num_blocks) for group in self.groups]
 
     def has_free(self, counts: Iterable[int]) -> bool:
-        return all(count <= group.pool.num_free for count, group in zip(counts, self.groups, strict=True))
+        return self.tiers.has_free(counts)
 
     def admit(
-        self, slot: int, hashes: list[bytes], match: Match, num_blocks: int, prompt_length: int
+        self, slot: int, hashes: list[bytes], match: Match, num_blocks: int, prompt_length: int, context: str
     ) -> None:
         next_turn = max(prompt_length - _REPLY_OPENING_TOKENS, 0) // BLOCK_SIZE
-        occupant = self._occupants[slot] = Occupant(hashes, next_turn, {match.num_cached, next_turn})
+        occupant = self._occupants[slot] = Occupant(hashes, next_turn, {match.num_cached, next_turn}, context)
+        occupant.num_saved = match.num_cached
         for distance in _FALLBACKS:
             if 4 * distance <= next_turn - match.num_cached:
                 occupant.resume_points.add(next_turn - distance)
@@ -117,11 +120,29 @@ class CacheManager:
                 group.publish(slot, first, last)
         if self._partial:
             for slot, first, last in computed:
-                hashes = self._occupants[slot].hashes
-                for index in range(first, last):
-                    if all(hashes[index] in group.pool for group in self._partial):
-                        self._prefixes.add(hashes, index)
+                self._announce(self._occupants[slot].hashes, range(first, last))
             self._withdraw_evicted()
+        for slot, _, last in computed if self.tiers.saves else ():
+            if last - (occupant := self._occupants[slot]).num_saved >= _SAVED_AT_ONCE:
+                self.tiers.save_part(occupant.hashes, occupant.num_saved, last)
+                occupant.num_saved = last
+
+    def finish_copies(self) -> None:
+        """Takes in the copies between the tiers that have ended."""
+        for load in self.tiers.finish_copies():
+            if self._partial:
+                self._withdraw_evicted()
+                if self.match(load.hashes, len(load.hashes)).num_cached == len(load.hashes):
+                    self._announce(load.hashes, [len(load.hashes) - 1])
+
+    def adopt(self, past: Past) -> None:
+        """As if that sequence, whose blocks another replica has handed over, had just run here."""
+        if past.context:
+            self.contexts.keep(
+                past.context, [each.needed_at(past.hashes, past.edges) for each in self.groups]
+            )
+        self.history.add(past)
+        self.tiers.save(past.hashes, past.edges)
 
     def keep(self, slot: int, context: str) -> None:
         """What the context's next turn needs of this slot's sequence is evicted last."""
@@ -130,15 +151,24 @@ class CacheManager:
 
     def release(self, slot: int) -> None:
         """A step in flight may still write to its blocks, but their next holder's step runs after it."""
+        occupant, end = self._occupants[slot], self.num_published.item(slot)
         for group in self._partial:  # the end of the prompt may have been let go long ago
-            group.pool.touch(group.worth_keeping(slot, self.num_published.item(slot)))
+            group.pool.touch(group.worth_keeping(slot, end))
+        last = self.recurrent.latest(slot) if self.recurrent else end
+        if last:
+            edges = sorted(
+                {last, *(edge for edge in occupant.resume_points if self._partial and 0 < edge < last)}
+            )
+            self.history.add(Past(occupant.hashes[:last], edges, occupant.context))
+            self.tiers.save(occupant.hashes, edges)
         for group in self.groups:
             group.release(slot)
         self.num_published[slot] = 0
         del self._occupants[slot]
 
     def clear(self) -> None:
-        """Forgets every block. No sequence may hold any."""
+        """Forgets every block on the device. No sequence may hold any."""
+        self.tiers.settle()
         assert self.is_idle
         for context in self.contexts.keys():  # noqa: SIM118
             self.contexts.release(context)
@@ -165,6 +195,11 @@ class CacheManager:
         source = self._prefixes if self._partial else self.groups[0].pool
         changes = source.take_changes()
         return dict.fromkeys(source.hashes(), True) if is_whole else changes
+
+    def _announce(self, hashes: list[bytes], indices: Iterable[int]) -> None:
+        for index in indices:
+            if all(hashes[index] in group.pool for group in self._partial):
+                self._prefixes.add(hashes, index)
 
     def _withdraw_evicted(self) -> None:
         for group in self.groups:

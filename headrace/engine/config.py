@@ -18,6 +18,9 @@ class EngineConfig:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     kv_cache_dtype: str = "auto"
+    kv_offloading_size: float = 0.0
+    kv_offloading_dir: str | None = None
+    kv_offloading_dir_size: float = 64.0
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     target_step_ms: float = 140.0

@@ -17,6 +17,9 @@ class Contexts:
     def __len__(self) -> int:
         return len(self._live)
 
+    def __contains__(self, context: str) -> bool:
+        return context in self._live
+
     def keys(self) -> list[str]:
         return list(self._live)
 

@@ -22,6 +22,7 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.slots import Slots
 from headrace.engine.speculation import Speculator
 from headrace.engine.step import Step
+from headrace.engine.tiers.opening import open_tiers
 from headrace.engine.turns import Turns
 from headrace.protocol.errors import InvalidRequestError, StartupError, StreamError
 
@@ -37,11 +38,12 @@ class Engine:
         runner = self.runner = Runner(folder, config, ranks)
         self.slots = Slots(runner.num_slots, runner.info.max_model_len, runner.info.vocab_size)
         groups = runner.cache_shape.make_groups(runner.num_blocks, runner.num_slots)
-        self.cache = CacheManager(groups, config.context_ttl_s)
-        self.scheduler = Scheduler(self.slots, self.cache)
         self.pacer = Pacer(
             config.target_step_ms / 1000, runner.model.even_position, config.max_num_batched_tokens
         )
+        self.tiers = open_tiers(runner, groups, config, self.pacer.seconds_to_compute)
+        self.cache = CacheManager(groups, config.context_ttl_s, self.tiers)
+        self.scheduler = Scheduler(self.slots, self.cache)
         self.speculator = Speculator(self.scheduler, runner, config)
         self._turns = Turns(self.slots, runner.weights)
         self.sequences: dict[str, Sequence] = {}
@@ -50,7 +52,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.sequences or self._in_flight)
+        return bool(self.sequences or self._in_flight or self.tiers.is_copying)
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.id not in self.sequences and sequence.weights in self.runner.weights
@@ -75,6 +77,7 @@ class Engine:
                 self.cache.keep(sequence.slot, sequence.context)
             self.scheduler.remove(sequence)
             self.speculator.forget(sequence_id)
+            sequence.drop_peer()
 
     def sleep(self) -> None:
         """Frees the device, once every sequence has left."""
@@ -103,7 +106,7 @@ class Engine:
             return output
         if self.speculator.needs_last_step:
             self._update(output)
-        joined = self._admit(output)
+        joined, was_idle = self._admit(output), not self._in_flight
         step = self._schedule()
         try:
             step.launch(self.runner, joined, self.cache.take_new_blocks(self.runner.table.blocks.shape[2]))
@@ -114,6 +117,9 @@ class Engine:
         except torch.OutOfMemoryError:
             self._update(output)
             self._recover(step, output)
+        self.tiers.start_loads()  # the step that could still write to their blocks has been read
+        if was_idle and not self._in_flight and not output.finished and self.has_work:
+            self.tiers.wait()
         return output
 
     def _admit(self, output: StepOutput) -> dict[int, sampler.SlotContent]:
@@ -123,8 +129,11 @@ class Engine:
             sequence = self.slots.sequences[slot]
             tokens = self.slots.tokens[slot, : len(sequence.token_ids)].copy()
             joined[slot] = sampler.describe(sequence, tokens, self.runner.info.vocab_size)
+            sequence.drop_peer()
             if sequence.num_cached_tokens is None:
                 num_cached = min(len(tokens) - int(self.slots.gap[slot]), sequence.num_prompt_tokens)
+                self.tiers.meter.add("device", "hit_tokens", max(num_cached - sequence.num_loaded_tokens, 0))
+                num_cached = min(num_cached, sequence.most_cached_tokens)
                 output.admitted[sequence.id] = sequence.num_cached_tokens = num_cached
         return joined
 

@@ -3,8 +3,9 @@
 An edge is a count of whole blocks. A sequence that takes so many from the cache resumes at that edge.
 """
 
+import sys
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -15,18 +16,6 @@ from headrace.protocol.blocks import BLOCK_SIZE
 NO_BLOCK = -1  # in the host's tables, before the first entry that a slot was given
 
 
-class Tier(Protocol):
-    """Memory below the device. It queues its copies on the device, so they run before the next step."""
-
-    def __contains__(self, block_hash: bytes) -> bool:
-        """A block that it has must stay until the step has been scheduled."""
-
-    def save(self, block_hash: bytes, block: int) -> None:
-        """The device is about to reuse this block."""
-
-    def load(self, block_hash: bytes, block: int) -> None: ...
-
-
 @dataclass(slots=True)
 class Occupant:
     """What the groups know of the sequence in a slot."""
@@ -34,27 +23,37 @@ class Occupant:
     hashes: list[bytes]  # the sequence's own list, which grows
     next_turn: int  # the edge where a chat's next turn resumes if it does not repeat the reply
     resume_points: set[int]  # that edge, and the others where later sequences are likely to resume
+    context: str = ""
+    num_saved: int = 0  # the edge up to which its full blocks have gone to the tiers below
 
 
 class Group:
     """The layers that keep one kind of state. To resume at an edge, they need `reach` blocks before it."""
 
-    def __init__(self, num_blocks: int, num_slots: int, reach: int, tier: Tier | None) -> None:
-        self.pool, self._tier = BlockPool(num_blocks, None if tier is None else tier.save), tier
+    def __init__(self, num_blocks: int, num_slots: int, reach: int) -> None:
+        self.pool = BlockPool(num_blocks)
         self.tables: dict[int, list[int]] = {}  # by slot
         self.num_entries = np.zeros(num_slots, np.int64)  # of each table
         self.first_unsent: dict[int, int] = {}  # by slot, the first entry that the device lacks
         self._occupants: dict[int, Occupant] = {}
         self._reach = reach
 
-    def num_cached(self, hashes: list[bytes], limit: int) -> int:
-        """The last edge up to `limit` where it can resume. It may be unable to at an earlier one."""
+    def num_cached(self, hashes: list[bytes], limit: int, stored: Container[bytes]) -> int:
+        """The last edge up to `limit` where it can resume from `stored`. An earlier one may not do."""
         edge = index = limit
         while index > self._first_needed(edge):
             index -= 1
-            if not self._has(hashes[index]):
+            if hashes[index] not in stored:
                 edge = index
         return edge
+
+    def needed_at(self, hashes: list[bytes], edges: Iterable[int]) -> list[bytes]:
+        """The blocks that it takes to resume at each of these edges, in order."""
+        needed, end = list[bytes](), 0
+        for edge in sorted(edges):
+            needed += hashes[max(self._first_needed(edge), end) : edge]
+            end = edge
+        return needed
 
     def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
         """The free blocks without which a sequence of `num_blocks` is not admitted."""
@@ -64,13 +63,7 @@ class Group:
     def admit(self, slot: int, occupant: Occupant, num_cached: int, num_blocks: int) -> None:
         first = self._first_needed(num_cached)
         table = self.tables[slot] = [NO_BLOCK] * first
-        hashes = occupant.hashes[first:num_cached]
-        for block_hash, block in zip(hashes, self.pool.share(hashes), strict=True):
-            if block is None:
-                assert self._tier is not None
-                self._tier.load(block_hash, block := self.pool.allocate())
-                self.pool.publish(block, block_hash)
-            table.append(block)
+        table += self.pool.share(occupant.hashes[first:num_cached])
         self._occupants[slot], self.first_unsent[slot] = occupant, first
         self.grow([slot], [self._num_first_entries(num_cached, num_blocks) - num_cached])
 
@@ -95,18 +88,13 @@ class Group:
     def worth_keeping(self, slot: int, num_published: int) -> list[bytes]:
         """What a chat's next turn needs, whether it repeats the reply or not."""
         occupant = self._occupants[slot]
-        before, after = sorted((min(occupant.next_turn, num_published), num_published))
-        first_after = max(self._first_needed(after), before)
-        return occupant.hashes[self._first_needed(before) : before] + occupant.hashes[first_after:after]
+        return self.needed_at(occupant.hashes, (min(occupant.next_turn, num_published), num_published))
 
     def release(self, slot: int) -> None:
         self.pool.release(self.held(slot))
         del self.tables[slot], self._occupants[slot]
         self.first_unsent.pop(slot, None)
         self.num_entries[slot] = 0
-
-    def _has(self, block_hash: bytes) -> bool:
-        return block_hash in self.pool or block_hash in (self._tier or ())
 
     def _first_needed(self, edge: int) -> int:
         return max(edge - self._reach, 0)
@@ -119,11 +107,11 @@ class Group:
 class FullGroup(Group):
     """Holds every position's block, from admission on."""
 
-    def __init__(self, num_blocks: int, num_slots: int, tier: Tier | None = None) -> None:
-        super().__init__(num_blocks, num_slots, reach=num_blocks, tier=tier)
+    def __init__(self, num_blocks: int, num_slots: int) -> None:
+        super().__init__(num_blocks, num_slots, reach=sys.maxsize)
 
-    def num_cached(self, hashes: list[bytes], limit: int) -> int:
-        return next((index for index in range(limit) if not self._has(hashes[index])), limit)
+    def num_cached(self, hashes: list[bytes], limit: int, stored: Container[bytes]) -> int:
+        return next((index for index in range(limit) if hashes[index] not in stored), limit)
 
     def num_owed(self, num_blocks: Counts) -> Counts:
         """The entries that each slot must have, for sequences of these lengths."""
@@ -146,10 +134,8 @@ class WindowGroup(Group):
     The window follows the steps that have been read back, so it never counts on a draft.
     """
 
-    def __init__(
-        self, num_blocks: int, num_slots: int, window: int, chunk_blocks: int, tier: Tier | None = None
-    ) -> None:
-        super().__init__(num_blocks, num_slots, window_reach(window), tier)
+    def __init__(self, num_blocks: int, num_slots: int, window: int, chunk_blocks: int) -> None:
+        super().__init__(num_blocks, num_slots, window_reach(window))
         self._quota = window_quota(window)
         self._chunk_blocks = min(chunk_blocks, max(num_blocks - self._quota, 0) // 2)
         self._first_held = np.zeros(num_slots, np.int64)
@@ -182,3 +168,18 @@ class WindowGroup(Group):
 
     def _num_first_entries(self, num_cached: int, num_blocks: int) -> int:
         return min(num_blocks, self._first_needed(num_cached) + self._quota)
+
+
+def last_common_edge(
+    groups: list[Group], hashes: list[bytes], limit: int, stored: Iterable[Container[bytes]]
+) -> int:
+    """The last edge up to `limit` where every group can resume, each from its own of `stored`."""
+    pairs = list(zip(groups, stored, strict=True))
+    while True:
+        edge = limit
+        for group, own in pairs:
+            edge = group.num_cached(hashes, edge, own)
+        # One group may be unable to resume where another has had to fall back to.
+        if edge == limit:
+            return edge
+        limit = edge

@@ -31,6 +31,10 @@ class Pacer:
         """0 until a prompt has been read."""
         return 1 / self._seconds_per_token
 
+    def seconds_to_compute(self, start: int, end: int) -> float:
+        """A prompt's positions between these. Infinite until a prompt has been read."""
+        return self._seconds_per_token * (end - start) * (1 + (start + end) / 2 / self._even_position)
+
     def budget(self, slots: Slots) -> int:
         if not self._target_s or slots.gap.max() <= 1 or not (slots.gap == 1).any():
             return self.row_limit

@@ -26,6 +26,8 @@ class Ranks:
             backend, f"file://{meeting}", rank=rank, world_size=size, timeout=timedelta(minutes=10)
         )
         self._control = dist.new_group(backend="gloo", timeout=timedelta(days=10_000))  # it waits while idle
+        # For the threads that copy blocks, beside the steps.
+        self._copies = dist.new_group(backend="gloo", timeout=timedelta(days=10_000))
         self._check_total(device)
 
     def total(self, x: torch.Tensor) -> torch.Tensor:
@@ -37,13 +39,14 @@ class Ranks:
             dist.all_reduce(x)
         return x
 
-    def least(self, number: int) -> int:
-        dist.all_reduce(numbers := torch.tensor([number]), dist.ReduceOp.MIN, self._control)
+    def least(self, number: int, of_copies: bool = False) -> int:
+        group = self._copies if of_copies else self._control
+        dist.all_reduce(numbers := torch.tensor([number]), dist.ReduceOp.MIN, group)
         return int(numbers)
 
-    def broadcast(self, message: Any = None) -> Any:
+    def broadcast(self, message: Any = None, of_copies: bool = False) -> Any:
         """Rank 0's. Raises when another rank is gone."""
-        dist.broadcast_object_list(messages := [message], 0, self._control)
+        dist.broadcast_object_list(messages := [message], 0, self._copies if of_copies else self._control)
         return messages[0]
 
     def _check_total(self, device: str) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from headrace.models.decoder import Decoder
+from headrace.models.decoder import Caches, Decoder
 from headrace.models.loading import Model
 from headrace.ops.cpu.backend import CpuBackend
-from headrace.ops.interface import Cache, Passes
+from headrace.ops.interface import Passes
 from headrace.ops.memory import release_free_memory
 from headrace.ops.table import SlotTable
 from headrace.protocol.errors import StartupError
@@ -46,7 +46,7 @@ class SideBySide:
     """On the cpu back end, each version has its own memory and its own recorded passes. A change is free."""
 
     def __init__(
-        self, model: Model, draft_model: Model | None, caches: list[Cache], table: SlotTable, passes: Passes
+        self, model: Model, draft_model: Model | None, caches: Caches, table: SlotTable, passes: Passes
     ) -> None:
         self._read, self._caches, self._table = model.read_other_weights, caches, table
         backends = [each.network.backend for each in (model, draft_model) if each]

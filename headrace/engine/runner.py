@@ -1,6 +1,7 @@
 """A model with its KV cache and slot table. Each call only queues work on the device."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,7 @@ from headrace.engine.drafter import DRAFT_ROWS
 from headrace.engine.residence import InPlace, Residence, SideBySide
 from headrace.engine.sampler import SlotContent
 from headrace.engine.sizing import CacheShape
+from headrace.engine.tiers.copier import Copier
 from headrace.engine.weights import Weights
 from headrace.models.decoder import Decoder
 from headrace.models.files import fetch_model, fetch_tokenizer, fingerprint, fingerprint_aliases
@@ -79,7 +81,9 @@ class Runner:
                 "The weights leave no memory for the KV cache. "
                 "Lower --max-num-batched-tokens or raise --tensor-parallel."
             )
+        self.copier = Copier(self.device, ranks)
         self.weights = Weights(config.weights_key, self._settle(), self._use, self._agree, self._tell_ranks)
+        self.copier.allocate(round(config.kv_offloading_size * 2**30))
         if config.device == "cuda":
             for forward in filter(None, (self.logits, self.drafts)):
                 sizing.warm_up(forward, self.table)
@@ -121,6 +125,7 @@ class Runner:
     def follow(self) -> NoReturn:
         """The life of every rank but the first."""
         assert self._ranks
+        threading.Thread(target=self.copier.follow, name="copier", daemon=True).start()
         while True:
             method, arguments = self._ranks.broadcast()
             attrgetter(method)(self)(*arguments)
@@ -165,7 +170,9 @@ class Runner:
 
     def _use(self, passes: Passes | None) -> None:
         """With None it lets go of them, and so of their caches."""
-        self.logits, self.hidden_states, drafts = passes or Passes(_asleep, _asleep)
+        self.logits, self.hidden_states, planes, drafts = passes or Passes(_asleep, _asleep, {})
+        # A draft model reads every sequence from its start, so its cache need not be moved.
+        self.copier.use([planes.get(group, []) for group in self.table.groups] if passes else None)
         self.drafts = self._run_draft_model if self.draft_model else drafts
         if not passes and self.backend.name != "cpu":
             self._draft_logits, self._hidden = _asleep, []

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from headrace.engine.cache import CacheManager
 from headrace.engine.sequence import Sequence
 from headrace.engine.slots import Counts, Plan, Slots
+from headrace.engine.tiers.loads import Load
 from headrace.protocol.blocks import BLOCK_SIZE
 
 _MOST_OVERTAKEN = 8
+_MOST_FAILED_LOADS = 2  # after which a sequence computes whatever the device lacks
 
 # The slots that are reading prompts, by the index and then the hash of the next block that they will publish.
 Underway = defaultdict[int, defaultdict[bytes, list[int]]]
@@ -38,6 +40,7 @@ class Scheduler:
         # Until these come, it is not worth looking a waiting sequence up again:
         self._awaited_prefixes: dict[Sequence, SharedPrefix] = {}
         self._awaited_blocks: dict[Sequence, list[int]] = {}  # free ones, in each group
+        self._awaited_loads: dict[Sequence, Load] = {}
 
     def add(self, sequence: Sequence) -> None:
         """Ahead of those of a later priority, unless they have been overtaken too often."""
@@ -54,6 +57,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._awaited_prefixes.pop(sequence, None)
             self._awaited_blocks.pop(sequence, None)
+            self._awaited_loads.pop(sequence, None)
         else:
             self.cache.release(sequence.slot)
             self.slots.vacate(sequence.slot)
@@ -70,8 +74,10 @@ class Scheduler:
     def allocate(self) -> list[int]:
         """Gives blocks to the running sequences, then to waiting ones. Returns the slots that those got."""
         slots, cache = self.slots, self.cache
+        cache.finish_copies()
         while not cache.grow(np.minimum(slots.num_tokens + slots.num_placeholders, slots.num_to_compute)):
-            self.preempt()
+            if not cache.tiers.finish_saves():  # which hold blocks for a moment
+                self.preempt()
         return self._admit() if self.waiting and slots.next_free is not None else []
 
     def spend(self, budget: int, may_run: NDArray[np.bool_] | None = None) -> Counts:
@@ -101,6 +107,13 @@ class Scheduler:
                 self.slots.sync(slot).block_hashes()  # extends the list that the cache has
             self.cache.publish(filled, num_full[filled].tolist())
 
+    def reusable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Of the blocks that it may take from the cache."""
+        count = sequence.num_reusable_blocks
+        if self.cache.recurrent:  # a state cannot take its last token again, for the logits
+            count = min(count, (len(sequence.token_ids) - 1) // BLOCK_SIZE)
+        return sequence.block_hashes()[:count]
+
     def _divide(self, budget: int, may_run: NDArray[np.bool_] | None) -> Counts:
         """Decoding first, then by priority and small gaps. The oldest cannot starve."""
         slots = self.slots
@@ -126,32 +139,46 @@ class Scheduler:
             self._note_underway(unfinished, underway)
         while self.waiting and (slot := slots.next_free) is not None:
             sequence = self.waiting[0]
-            if (prefix := self._awaited_prefixes.get(sequence)) and self._is_underway(prefix):
+            prefix = self._awaited_prefixes.get(sequence)
+            if (prefix and self._is_underway(prefix)) or self._is_loading(sequence):
                 deferred.append(self.waiting.popleft())
                 continue
             if sequence in self._awaited_blocks and not cache.has_free(self._awaited_blocks[sequence]):
                 break
             self._awaited_prefixes.pop(sequence, None)
             self._awaited_blocks.pop(sequence, None)
-            hashes, num_reusable = sequence.block_hashes(), sequence.num_reusable_blocks
-            if cache.recurrent:  # a state cannot take its last token again, for the logits
-                num_reusable = min(num_reusable, (len(sequence.token_ids) - 1) // BLOCK_SIZE)
-            match = cache.match(hashes, num_reusable)
-            if prefix := self._find_shared_prefix(hashes[:num_reusable], match.num_cached, underway):
+            hashes, reusable = sequence.block_hashes(), self.reusable_hashes(sequence)
+            match = cache.match(hashes, len(reusable))
+            if prefix := self._find_shared_prefix(reusable, match.num_cached, underway):
                 self._awaited_prefixes[sequence] = prefix
                 deferred.append(self.waiting.popleft())
+                continue
+            if load := cache.tiers.find_load(reusable, match.num_cached):
+                self._awaited_loads[sequence] = load
                 continue
             # With room for its next token, or one that was preempted for that would come straight back.
             num_blocks = -(-min(len(sequence.token_ids) + 1, sequence.num_to_compute) // BLOCK_SIZE)
             if not cache.has_free(num_needed := cache.num_needed(hashes[: match.num_cached], num_blocks)):
                 self._awaited_blocks[sequence] = num_needed
                 break
-            cache.admit(slot, hashes, match, num_blocks, sequence.num_prompt_tokens)
+            if sequence.num_failed_loads < _MOST_FAILED_LOADS and (
+                load := cache.tiers.plan_load(reusable, match.num_cached, num_blocks, sequence.peer)
+            ):
+                self._awaited_loads[sequence] = load
+                continue
+            cache.admit(slot, hashes, match, num_blocks, sequence.num_prompt_tokens, sequence.context)
             slots.occupy(self.waiting.popleft(), match.num_cached * BLOCK_SIZE)
             admitted.append(slot)
             self._note_underway(slot, underway)
         self.waiting.extendleft(reversed(deferred))
         return admitted
+
+    def _is_loading(self, sequence: Sequence) -> bool:
+        if (load := self._awaited_loads.get(sequence)) and load.over.done():
+            del self._awaited_loads[sequence]
+            sequence.num_loaded_tokens += load.take_tokens()
+            sequence.num_failed_loads += not load.is_whole
+        return sequence in self._awaited_loads
 
     def _note_underway(self, slot: int, underway: Underway) -> None:
         hashes, index = self.slots.sequences[slot].block_hashes(), self.cache.num_published.item(slot)

@@ -1,5 +1,6 @@
 """What the engine is asked to do for one stream."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
     from headrace.engine.constraint import Constraint
     from headrace.engine.readout import Readout
+    from headrace.engine.tiers.loads import Peer
     from headrace.ops.batch import Ints
 
 
@@ -42,10 +44,14 @@ class Sequence:
     speculative: bool = False
     weights: str = ""  # the key of the version that it runs on
     adapter: int = 0  # its number on the device, or 0
+    peer: "Peer | None" = None  # another replica, which holds a prefix of it
+    most_cached_tokens: int = sys.maxsize  # the rest of a prefill replica's blocks were computed for it
 
     slot: int | None = None
     num_cached_tokens: int | None = None  # prompt tokens that the first admission did not compute
     num_overtaken: int = 0  # times, while it waited
+    num_loaded_tokens: int = 0  # that came from the tiers below
+    num_failed_loads: int = 0
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -63,6 +69,11 @@ class Sequence:
     def num_reusable_blocks(self) -> int:
         """That it may take from the cache: a readout must see its rows computed."""
         return (self.readout.start if self.readout else len(self.token_ids)) // BLOCK_SIZE
+
+    def drop_peer(self) -> None:
+        if self.peer:
+            self.peer.close()
+            self.peer = None
 
     def set_root_hash(self, root_hash: bytes) -> None:
         self.root_hash, self._hashes = root_hash, []

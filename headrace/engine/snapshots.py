@@ -4,7 +4,7 @@ A snapshot can be as large as thousands of tokens' KV. A sequence takes one at e
 a rolling one at the last edge that it has passed. It goes without if none is free.
 """
 
-from headrace.engine.groups import Group, Occupant, Tier
+from headrace.engine.groups import Group, Occupant
 from headrace.engine.slots import Counts
 from headrace.ops.table import NO_SNAPSHOT
 from headrace.protocol.blocks import BLOCK_SIZE
@@ -16,8 +16,8 @@ _POOL_PER_ROLLING = 4  # a lost rolling snapshot costs one reply, and a lost res
 class RecurrentGroup(Group):
     """A table has an entry for each edge that a launched row may have reached."""
 
-    def __init__(self, num_blocks: int, num_slots: int, tier: Tier | None = None) -> None:
-        super().__init__(num_blocks, num_slots, reach=1, tier=tier)
+    def __init__(self, num_blocks: int, num_slots: int) -> None:
+        super().__init__(num_blocks, num_slots, reach=1)
         # By slot, the edges whose snapshots it holds: the one it resumes from, and those being written.
         self._held: dict[int, list[int]] = {}
         self._latest: dict[int, int] = {}  # by slot, the edge of its last published snapshot
@@ -72,6 +72,10 @@ class RecurrentGroup(Group):
             self.pool.publish(block, block_hash)
             self.pool.release([block])
             self._latest[slot] = edge
+
+    def latest(self, slot: int) -> int:
+        """The edge of its last published snapshot."""
+        return self._latest[slot]
 
     def held(self, slot: int) -> list[int]:
         return [self.tables[slot][edge - 1] for edge in self._held[slot]]

@@ -26,7 +26,7 @@ class Weights:
         self.active: str | None = key
         self._held: dict[str, Any] = {key: residence.first}
         self._residence, self._use, self._tell_ranks = residence, use, tell_ranks
-        self._loader = Loader("weights", agree)
+        self._agree, self._loader = agree, Loader("weights", agree)
 
     def __contains__(self, key: str) -> bool:
         return key in self._held
@@ -68,3 +68,4 @@ class Weights:
         """No version is active yet."""
         self._tell_ranks("weights.wake")
         self._use(self._residence.wake())
+        self._agree(0)  # no block may be copied until every rank has its cache

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from headrace.models.layers.base import AttentionSublayer, Layer, Pass
 from headrace.models.layers.prediction_head import PredictionHead
@@ -11,9 +11,14 @@ from headrace.models.lora.ops import LoraOps
 from headrace.models.lora.sites import Segment, Sites
 from headrace.models.source import Source
 from headrace.models.sparsity import DENSE, Sparsity
-from headrace.ops.interface import Backend, Cache, Ops, Passes, Rows
+from headrace.ops.interface import Backend, Cache, Ops, Passes, Plane, Rows
 from headrace.ops.parts import Stateful, Weights
 from headrace.ops.table import Retention, SlotTable
+
+
+class Caches(NamedTuple):
+    of_parts: list[Cache]  # in the order of `Decoder.cached_parts`
+    planes: dict[Retention, list[Plane]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,16 +107,21 @@ class Decoder:
         """Over one new cache."""
         return self.compile_over(self.allocate_caches(num_blocks, table), table)
 
-    def allocate_caches(self, num_blocks: dict[Retention, int], table: SlotTable) -> list[Cache]:
-        allocate = self.backend.allocate_cache
-        return [allocate(part, num_blocks[part.retention], table) for part in self.cached_parts]
+    def allocate_caches(self, num_blocks: dict[Retention, int], table: SlotTable) -> Caches:
+        caches = Caches([], {})
+        for part in self.cached_parts:
+            count = num_blocks[part.retention]
+            caches.of_parts.append(cache := self.backend.allocate_cache(part, count, table))
+            caches.planes.setdefault(part.retention, []).extend(self.backend.planes(part, cache, count))
+        return caches
 
-    def compile_over(self, allocated: list[Cache], table: SlotTable) -> Passes:
+    def compile_over(self, allocated: Caches, table: SlotTable) -> Passes:
         """They may be those of another version of the weights."""
-        backend, caches = self.backend, dict(zip(self.cached_parts, allocated, strict=True))
+        backend, caches = self.backend, dict(zip(self.cached_parts, allocated.of_parts, strict=True))
         return Passes(
             backend.compile(partial(self.forward, caches=caches), table, is_hot=True),
             backend.compile(partial(self.forward, caches=caches, logits=False), table),
+            allocated.planes,
             backend.compile(partial(self.draft, caches=caches), table, is_hot=True)
             if self.prediction_head
             else None,

@@ -82,9 +82,9 @@ class Fallback:
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
         group = table.groups.index(FULL)
         caches = [_cache_like(each.keys, each.values, num_blocks[FULL], group) for each in self._one_block]
-        return Passes(
-            partial(self._forward, caches, table, True), partial(self._forward, caches, table, False)
-        )
+        planes = {FULL: [plane for cache in caches for plane in cache.planes()]}
+        forward = partial(self._forward, caches, table)
+        return Passes(partial(forward, True), partial(forward, False), planes)
 
     @torch.no_grad()
     def _forward(self, caches: list[Cache], table: SlotTable, logits: bool, batch: Batch) -> Tensor:

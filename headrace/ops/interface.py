@@ -10,9 +10,10 @@ from headrace.ops.batch import Batch, Ints, Masks
 from headrace.ops.lora import ExpertSites, Site
 from headrace.ops.parts import Activation, DeltaNet, Expert, Heads, Router, Stateful, Weights
 from headrace.ops.quantized import Weight
-from headrace.ops.table import SlotTable
+from headrace.ops.table import Retention, SlotTable
 
 Cache = Any
+Plane = torch.Tensor  # uint8 [blocks, bytes]: a view of one part of a cache, such as a layer's keys
 Rows = Any  # [rows of the batch, some size]
 Choices = Any  # each row's experts, and their weights
 
@@ -118,6 +119,7 @@ class Passes(NamedTuple):
 
     logits: Forward
     hidden_states: Forward
+    planes: dict[Retention, list[Plane]]  # that cache's memory
     drafts: Forward | None = None  # its prediction head's logits
 
 
@@ -156,6 +158,17 @@ class Device(Protocol):
         """Queues copies of these int32 or float32 matrices. The result waits for them."""
 
     def synchronize(self) -> None: ...
+
+    def copy_blocks(
+        self, planes: list[Plane], blocks: list[int], host: torch.Tensor, rows: list[int], to_host: bool
+    ) -> None:
+        """Between blocks and rows of `host`. A row holds a block's bytes of each plane in turn.
+
+        Unlike the other calls, it is for another thread. It runs beside the queue, and returns when done.
+        """
+
+    def pin(self, host: torch.Tensor) -> None:
+        """Prepares memory for `copy_blocks`, for as long as that tensor lives."""
 
 
 class Platform(Protocol):
@@ -211,6 +224,9 @@ class Backend(Platform, Protocol):
 
     def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Cache:
         """Its blocks are named by `table.blocks[table.groups.index(part.retention)]`."""
+
+    def planes(self, part: Stateful, cache: Cache, num_blocks: int) -> list[Plane]:
+        """All that a sequence needs of the cache's blocks to resume from them."""
 
     def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
         """`is_hot` marks the pass that most steps run."""

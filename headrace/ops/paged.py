@@ -37,6 +37,11 @@ class Cache(NamedTuple):
             keys[..., -values.shape[2] :] = values
         return keys, values
 
+    def planes(self) -> list[Tensor]:
+        parts = [self.keys] if self.values.storage_offset() else [self.keys, self.values]
+        planes = [as_plane(each, BLOCK_SIZE) for each in parts]
+        return planes if self.scales is None else [*planes, as_plane(self.scales, 1)]
+
     def write(self, places: Tensor, keys: Tensor, values: Tensor) -> None:
         """Of a latent key, `keys` is the front."""
         if self.scales is not None:
@@ -45,6 +50,12 @@ class Cache(NamedTuple):
             self.scales[places // BLOCK_SIZE, :, :, places % BLOCK_SIZE] = scales
         self.keys[places, :, : keys.shape[2]] = keys.to(self.keys.dtype)
         self.values[places] = values.to(self.values.dtype)
+
+
+def as_plane(rows: Tensor, rows_per_block: int) -> Tensor:
+    """A view of contiguous rows, with a line of bytes for each block."""
+    width = rows_per_block * rows.shape[1:].numel()
+    return rows.view(len(rows) // rows_per_block, width).view(torch.uint8)
 
 
 def _to_fp8(heads: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """A device in plain torch, which does each thing at once. The fast devices are tested against it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ class TorchDevice:
     def __init__(self, name: str) -> None:
         self.torch = torch.device(name)
         self.is_queued = self.torch.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(self.torch) if self.torch.type == "cuda" else None
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.torch)
@@ -52,6 +54,34 @@ class TorchDevice:
     def synchronize(self) -> None:
         if self.torch.type == "cuda":
             torch.cuda.synchronize()
+
+    def copy_blocks(
+        self, planes: list[Tensor], blocks: list[int], host: Tensor, rows: list[int], to_host: bool
+    ) -> None:
+        """The device joins a block's planes, so that it crosses the bus in one piece."""
+        words = [each.view(torch.int32) for each in planes]
+        host_rows = [host[row].view(torch.int32) for row in rows]
+        with torch.cuda.stream(self._copy_stream):
+            index = torch.tensor(blocks, device=self.torch)
+            if to_host:
+                joined = torch.cat([each.index_select(0, index) for each in words], dim=1)
+                torch._foreach_copy_(host_rows, joined.unbind(), non_blocking=True)
+            else:
+                joined = words[0].new_empty(len(rows), len(host_rows[0]))
+                torch._foreach_copy_(joined.unbind(), host_rows, non_blocking=True)
+                for plane, part in zip(
+                    words, joined.split([each.shape[1] for each in words], 1), strict=True
+                ):
+                    plane.index_copy_(0, index, part)
+        if self._copy_stream:
+            self._copy_stream.synchronize()
+
+    def pin(self, host: Tensor) -> None:
+        """In place. torch's own pinned memory is rounded up to a power of two, and ranks cannot share it."""
+        if self._copy_stream:
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+            weakref.finalize(host, runtime.cudaHostUnregister, host.data_ptr()).atexit = False
 
     def sample(
         self,

@@ -44,6 +44,11 @@ def hash_blocks(
     return hashes
 
 
+def is_sampled(block_hash: bytes) -> bool:
+    """Of the tiers below the device, the router hears only of these blocks: about one in eight."""
+    return block_hash[1] % _STRIDE == 0
+
+
 def distinct_tokens(prompts: Iterable[list[bytes]], beside: Iterable[list[bytes]] = ()) -> int:
     """Roughly, from their block hashes. A shared prefix counts once, and not at all if it is in `beside`."""
     own, others = (

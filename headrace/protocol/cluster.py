@@ -86,6 +86,9 @@ class ReplicaStatus:
     state: str = "serving"  # or else it takes no streams: "asleep", "reading_weights" or "without_weights"
     weight_version: str = "0"
     adapters: list[str] = field(default_factory=list)  # the keys of those on its device
+    role: str = "decode"  # or "prefill": it takes no streams, and computes others' long prompts
+    is_leaving: bool = False
+    tier_tokens_per_s: dict[str, int] = field(default_factory=dict)  # at which it has lately loaded from each
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +110,13 @@ class Report:
     taken: dict[str, int] = field(default_factory=dict)
     ended: dict[str, int] = field(default_factory=dict)  # by this replica, and Redis has the last event
     dropped: dict[str, int] = field(default_factory=dict)  # cancelled, lost, or now another replica's
+
+    # As `stored` and `evicted`, for each tier below the device, of the blocks that `is_sampled`:
+    stored_below: dict[str, list[str]] = field(default_factory=dict)
+    evicted_below: dict[str, list[str]] = field(default_factory=dict)
+    adopted: list[str] = field(default_factory=list)  # contexts that a replica which left has handed to it
+    address: str = ""  # where its peers can pull blocks, if they can
+    least_prefill_tokens: int = 0  # of a prefill replica: the uncached tokens from which a prompt is long
     hash_version: int = HASH_VERSION
     v: int = CONTROL_VERSION
 
@@ -119,16 +129,38 @@ class Report:
         return _read(cls, text, status=ReplicaStatus, model=ModelInfo)
 
 
+class Route(NamedTuple):
+    """The addresses of the replicas that can spare a stream's own some of its prompt."""
+
+    source: str = ""  # it holds a prefix
+    prefill: str = ""  # it is to compute the rest
+
+
+LOCAL = Route()
+
+
 @dataclass(frozen=True, slots=True)
 class Assignments:
     """The streams that a replica is to run, each with its turn, and those that it is to give back."""
 
     run: dict[str, int] = field(default_factory=dict)
     pause: list[str] = field(default_factory=list)
+    # The fields of a stream's `Route`, for those that have them.
+    sources: dict[str, str] = field(default_factory=dict)
+    prefills: dict[str, str] = field(default_factory=dict)
     v: int = CONTROL_VERSION
 
     def to_json(self) -> bytes:
         return orjson.dumps(self)
+
+    def add(self, stream_id: str, turn: int, route: Route) -> None:
+        self.run[stream_id] = turn
+        for addresses, address in zip((self.sources, self.prefills), route, strict=True):
+            if address:
+                addresses[stream_id] = address
+
+    def route(self, stream_id: str) -> Route:
+        return Route(self.sources.get(stream_id, ""), self.prefills.get(stream_id, ""))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Assignments | None":
@@ -209,6 +241,7 @@ class ClusterState:
     replicas: list[ReplicaStatus]  # those that take streams
     models: dict[str, ModelLoad]  # by key
     resting: list[ReplicaStatus] = field(default_factory=list)  # those that are up, and not serving
+    prefilling: list[ReplicaStatus] = field(default_factory=list)  # the prefill replicas that are serving
 
     def of(self, model: str) -> ModelLoad:
         return self.models.get(model) or ModelLoad()

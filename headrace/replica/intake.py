@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from headrace.protocol.cluster import Assignments
+from headrace.protocol.cluster import Assignments, Route
 from headrace.protocol.errors import HeadraceError, UnavailableError
 from headrace.replica.worker import Worker
 from headrace.streams.store import Store
@@ -63,13 +63,14 @@ class Intake:
         for stream_id, turn in assignments.run.items():
             if turn > (current := self._turns.get(stream_id, -1)):
                 self._turns[stream_id] = turn
-                self._claiming[stream_id, turn] = asyncio.create_task(self._take(stream_id, turn))
+                taking = self._take(stream_id, turn, assignments.route(stream_id))
+                self._claiming[stream_id, turn] = asyncio.create_task(taking)
             elif turn == current and (stream_id, turn) not in self._claiming:
                 self._worker.announce("taken", stream_id, turn)
 
-    async def _take(self, stream_id: str, turn: int) -> None:
+    async def _take(self, stream_id: str, turn: int, route: Route) -> None:
         try:
-            over = await self._worker.take(stream_id, turn)
+            over = await self._worker.take(stream_id, turn, route)
         except UnavailableError:  # the router repeats it
             self._let_go(stream_id, turn)
             return

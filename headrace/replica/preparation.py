@@ -37,22 +37,27 @@ _NUM_CACHED_GRAMMARS = 32
 
 def make_sequence(generation: Generation) -> Sequence:
     claim, spec = generation.claim, generation.spec
-    sequence = Sequence(
-        id=claim.attempt,
-        token_ids=spec.prompt_ids + claim.token_ids,
-        num_prompt_tokens=len(spec.prompt_ids),
-        max_tokens=spec.max_tokens,
-        sampling=replace(spec.sampling, logprobs=generation.num_logprobs),
-        end_token_ids=generation.end_token_ids,
-        root_hash=root_hash(spec.fingerprint, spec.cache_salt, spec.weights, spec.adapter),
-        context=context_of(spec.context_key),
-        priority=max(spec.priority, 0) if spec.tenant else spec.priority,  # or it would outrank other tenants
-        images=spec.images,
-        speculative=spec.options.speculative,
-        weights=spec.weights,
-    )
+    sequence = make_prompt_sequence(claim.attempt, spec, claim.token_ids)
+    sequence.max_tokens, sequence.end_token_ids = spec.max_tokens, generation.end_token_ids
+    sequence.sampling = replace(spec.sampling, logprobs=generation.num_logprobs)
+    sequence.context, sequence.speculative = context_of(spec.context_key), spec.options.speculative
     if spec.pooling:
         sequence.readout = PromptEmbedding(len(spec.prompt_ids), spec.pooling)
+    return sequence
+
+
+def make_prompt_sequence(id: str, spec: StreamSpec, output_ids: list[int]) -> Sequence:
+    """One that computes these tokens' blocks, and samples nothing."""
+    sequence = Sequence(
+        id=id,
+        token_ids=spec.prompt_ids + output_ids,
+        num_prompt_tokens=len(spec.prompt_ids),
+        max_tokens=0,
+        root_hash=root_hash(spec.fingerprint, spec.cache_salt, spec.weights, spec.adapter),
+        priority=max(spec.priority, 0) if spec.tenant else spec.priority,  # or it would outrank other tenants
+        images=spec.images,
+        weights=spec.weights,
+    )
     longrope.choose_factors(sequence, spec.short_context)
     sequence.block_hashes()  # it keeps them
     return sequence
@@ -93,6 +98,11 @@ class Preparation:
             sequence.constraint = await self._constraint(
                 spec, sequence.token_ids[sequence.num_prompt_tokens :]
             )
+        await self.attach_images(spec, sequence)
+        if generation.awaits_scores:
+            sequence.readout = await self._scoring.readout(spec, generation.over)
+
+    async def attach_images(self, spec: StreamSpec, sequence: Sequence) -> None:
         if spec.images:
             if not (self._takes_images and (encoder := self.encoders[spec.weights])):
                 raise InvalidRequestError(
@@ -101,8 +111,6 @@ class Preparation:
             salt = f"{spec.weights} {spec.cache_salt}"
             embeddings = [await self._embeddings(encoder, image, salt) for image in spec.images]
             images.attach(sequence, encoder.model, embeddings)
-        if generation.awaits_scores:
-            sequence.readout = await self._scoring.readout(spec, generation.over)
 
     async def _constraint(self, spec: StreamSpec, output_ids: list[int]) -> Constraint:
         compile = partial(self._compile_threads.run, spec.tenant, self._grammars.matcher, spec.grammar)

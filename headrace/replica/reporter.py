@@ -20,11 +20,22 @@ _ESTIMATE_LASTS_S = 0.25
 News = Literal["taken", "ended", "dropped"]  # fields of Report
 
 
+class Contact(NamedTuple):
+    """What a replica's peers can ask of it."""
+
+    address: str = ""
+    least_prefill_tokens: int = 0  # above 0, it is a prefill replica
+
+
+ALONE = Contact()
+
+
 class Load(NamedTuple):
-    status: dict[str, int]  # fields of ReplicaStatus
+    status: dict[str, Any]  # fields of ReplicaStatus
     counts: dict[str, int]  # of the tally
     changes: dict[bytes, bool]  # blocks stored or evicted since the last one
-    contexts: list[str] | None  # with these it is whole, and `changes` has every block
+    changes_below: dict[str, dict[bytes, bool]]  # the same, of host memory
+    contexts: list[str] | None  # with these it is whole, and the changes have every block
 
 
 class Gauge:
@@ -61,7 +72,13 @@ class Gauge:
         }
         is_whole, self.wants_whole = self.wants_whole, False
         contexts = engine.cache.contexts.keys() if is_whole else None
-        return Load(status, counts, engine.cache.take_changes(is_whole), contexts)
+        return Load(
+            status,
+            counts,
+            engine.cache.take_changes(is_whole),
+            engine.tiers.take_host_changes(is_whole),
+            contexts,
+        )
 
     def _estimate_waiting_tokens(self) -> int:
         """It walks every context, so it is not done in each step."""
@@ -79,7 +96,13 @@ class Reporter:
     """Belongs to the output thread."""
 
     def __init__(
-        self, engine: Engine, replica_id: str, node: str, model: str, images_encoded: Callable[[], int]
+        self,
+        engine: Engine,
+        replica_id: str,
+        node: str,
+        model: str,
+        contact: Contact,
+        images_encoded: Callable[[], int],
     ) -> None:
         self.replica_id, self._info, backend = replica_id, engine.runner.info, engine.runner.backend
         self._status = ReplicaStatus(
@@ -93,10 +116,14 @@ class Reporter:
             kv_cache_tokens=engine.cache.capacity,
             max_num_seqs=engine.runner.num_slots,
             model=model,
+            role="prefill" if contact.least_prefill_tokens else "decode",
         )
+        self._contact, self._tiers = contact, engine.tiers
         self.facts: dict[str, Any] = {}  # more fields of the status, which any thread may replace
         self.tally, self._tally_due, self._images_encoded = Tally(), 0.0, images_encoded
-        self._load: dict[str, int] = {}
+        self._load: dict[str, Any] = {}
+        self._changes_below: dict[str, dict[bytes, bool]] = {}
+        self.adopted: deque[str] = deque()  # contexts, from any thread
         self._changes: dict[bytes, bool] = {}
         self._contexts: list[str] | None = None
         self._number = -1
@@ -107,14 +134,21 @@ class Reporter:
         self.tally.update(load.counts)
         if load.contexts is None:
             self._changes |= load.changes
+            self._note_below(load.changes_below)
         else:
-            self._changes, self._contexts = load.changes, load.contexts
+            self._changes, self._changes_below, self._contexts = (
+                load.changes,
+                load.changes_below,
+                load.contexts,
+            )
 
     def take(self, draining: int) -> Report:
-        changes, contexts = self._changes, self._contexts
-        self._changes, self._contexts, self._number = {}, None, self._number + 1
+        changes, below, contexts = self._changes, self._changes_below, self._contexts
+        self._changes, self._changes_below, self._contexts, self._number = {}, {}, None, self._number + 1
+        below |= self._tiers.take_disk_changes(is_whole=contexts is not None)
         if is_due := time.monotonic() >= self._tally_due:
             self._tally_due = time.monotonic() + 1
+            self.tally.update(self._tiers.meter.counts())
         load = self._load | {
             name: int(self.tally.get(name, 0)) for name in ("prompt_tokens", "cached_tokens")
         }
@@ -122,16 +156,32 @@ class Reporter:
         while self.news:
             kind, stream_id, turn = self.news.popleft()
             news[kind][stream_id] = turn
-        now = load | self.facts | {"draining": draining, "images_encoded": self._images_encoded()}
+        now: dict[str, Any] = (
+            load | self.facts | {"draining": draining, "images_encoded": self._images_encoded()}
+        )
+        now["tier_tokens_per_s"] = self._tiers.tokens_per_s()
         return Report(
-            replace(self._status, **now),  # type: ignore[arg-type]
+            replace(self._status, **now),
             self._info,
-            stored=[block_hash.hex() for block_hash, stored in changes.items() if stored],
-            evicted=[block_hash.hex() for block_hash, stored in changes.items() if not stored],
+            stored=_in_hex(changes, stored=True),
+            evicted=_in_hex(changes, stored=False),
             number=self._number,
             contexts=contexts,
             tally=dict(self.tally) if is_due else None,
             taken=news["taken"],
             ended=news["ended"],
             dropped=news["dropped"],
+            stored_below={tier: _in_hex(own, stored=True) for tier, own in below.items()},
+            evicted_below={tier: _in_hex(own, stored=False) for tier, own in below.items()},
+            adopted=[self.adopted.popleft() for _ in range(len(self.adopted))],
+            address=self._contact.address,
+            least_prefill_tokens=self._contact.least_prefill_tokens,
         )
+
+    def _note_below(self, changes_below: dict[str, dict[bytes, bool]]) -> None:
+        for tier, changes in changes_below.items():
+            self._changes_below.setdefault(tier, {}).update(changes)
+
+
+def _in_hex(changes: dict[bytes, bool], stored: bool) -> list[str]:
+    return [block_hash.hex() for block_hash, is_stored in changes.items() if is_stored == stored]

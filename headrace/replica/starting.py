@@ -14,8 +14,12 @@ from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.protocol.registry import FIRST_WEIGHTS, ModelRecord
 from headrace.replica.adapters import ResidentAdapters
 from headrace.replica.follower import Follower
+from headrace.replica.handover import Handover
 from headrace.replica.intake import Intake
+from headrace.replica.peers import Carrier, Peers
+from headrace.replica.prefill import Prefills
 from headrace.replica.preparation import Preparation, load_image_encoder
+from headrace.replica.reporter import Contact
 from headrace.replica.weights import ModelFiles, WeightVersions
 from headrace.replica.worker import Worker
 from headrace.streams.registry import StoredRegistry
@@ -32,6 +36,7 @@ class Replica:
     worker: Worker
     intake: Intake
     follower: Follower | None
+    handover: Handover
 
     def check_health(self) -> None:
         self.intake.check_health()
@@ -48,6 +53,8 @@ async def start_replica(
     cluster_id: str,
     replica_id: str,
     node: str,
+    carrier: Carrier,
+    contact: Contact,
 ) -> Replica:
     record = await _await_record(registry, files.model) if registry else ModelRecord()
     load_encoder = partial(load_image_encoder, text=text, config=files.config)
@@ -55,7 +62,9 @@ async def start_replica(
         folder, config = await _first_to_load(files, record, stack)
         encoder, engine = load_encoder(folder), make_engine(folder, config)
     preparation = Preparation(engine, text.tokenizer, text.end_token_ids, encoder)
-    worker = Worker(engine, text.tokenizer, preparation, store, cluster_id, replica_id, node, files.model)
+    worker = Worker(
+        engine, text.tokenizer, preparation, store, cluster_id, replica_id, node, files.model, contact
+    )
     if registry:
         weights = WeightVersions(worker, engine, files, preparation.encoders, load_encoder)
         slots = engine.runner.adapters
@@ -63,7 +72,10 @@ async def start_replica(
         worker.follower = Follower(worker, files.model, registry, weights, adapters)
         with suppress(UnavailableError):
             await worker.follower.follow()
-    return Replica(worker, Intake(worker, store, replica_id), worker.follower)
+    peers = Peers(engine, carrier)
+    worker.prefills = Prefills(worker, engine, peers, store)
+    handover = Handover(worker, engine, peers, worker.prefills)
+    return Replica(worker, Intake(worker, store, replica_id), worker.follower, handover)
 
 
 async def _await_record(registry: StoredRegistry, model: str) -> ModelRecord:

@@ -15,15 +15,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.engine.adapters import Adapters
 from headrace.engine.engine import Engine
+from headrace.engine.output import StepOutput
 from headrace.engine.sequence import Sequence
 from headrace.engine.weights import Weights
-from headrace.protocol.cluster import Order
-from headrace.protocol.errors import HeadraceError, InvalidRequestError, StartupError
+from headrace.protocol.cluster import LOCAL, Order, Route
+from headrace.protocol.errors import HeadraceError, InvalidRequestError, StartupError, UnavailableError
 from headrace.protocol.spec import StreamSpec
 from headrace.replica.generation import Generation
-from headrace.replica.preparation import Preparation, make_sequence
+from headrace.replica.preparation import Preparation, make_prompt_sequence, make_sequence
 from headrace.replica.publisher import Publisher
-from headrace.replica.reporter import Gauge, News, Reporter
+from headrace.replica.reporter import ALONE, Contact, Gauge, News, Reporter
 from headrace.streams.scripts import Claim
 from headrace.streams.store import Store
 from headrace.streams.writer import Writer
@@ -31,6 +32,7 @@ from headrace.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from headrace.replica.follower import Follower
+    from headrace.replica.prefill import Prefills
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +52,20 @@ class Worker:
         replica_id: str,
         node: str,
         model: str = "",
+        contact: Contact = ALONE,
     ) -> None:
         self.follower: Follower | None = None  # in a cluster with a registry
+        self.prefills: Prefills | None = None  # where replicas can reach each other
+        self._prefilling: dict[
+            str, tuple[Sequence, Future[int]]
+        ] = {}  # for peers; the engine's thread has it
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
         self._preparation = preparation
         self._preparing: set[asyncio.Task[None]] = set()
         self._id, self._gauge = replica_id, Gauge(engine)
-        self._reporter = Reporter(engine, replica_id, node, model, lambda: preparation.num_images_encoded)
+        self._reporter = Reporter(
+            engine, replica_id, node, model, contact, lambda: preparation.num_images_encoded
+        )
         self._held: dict[str, tuple[Claim, asyncio.Future[bool]]] = {}  # by stream id, with when it is over
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._publisher = Publisher(
@@ -69,7 +78,7 @@ class Worker:
         for name, loop in (("engine", self._step_forever), ("output", self._publisher.run)):
             threading.Thread(target=self._guard, args=(loop,), name=name, daemon=True).start()
 
-    async def take(self, stream_id: str, turn: int = 0) -> asyncio.Future[bool] | None:
+    async def take(self, stream_id: str, turn: int = 0, route: Route = LOCAL) -> asyncio.Future[bool] | None:
         """Takes a stream over, unless it has it. None if it has ended, or has had a later turn.
 
         The result comes when it is done with the stream: True if it wrote the last event.
@@ -81,12 +90,39 @@ class Worker:
             return None
         if claim is None:
             return None
-        return over if claim is held else self._begin(claim)
+        return over if claim is held else self._begin(claim, route)
+
+    async def prefill(self, name: str, spec: StreamSpec, route: Route) -> int:
+        """Computes a prompt for a peer, and pins its blocks under `name`. Returns its cached tokens."""
+        if not self._can_run(spec):
+            raise UnavailableError("This replica has another model.")
+        sequence, over = make_prompt_sequence(name, spec, []), asyncio.Future[bool]()
+        computed: Future[int] = Future()
+        computed.set_running_or_notify_cancel()
+        try:
+            if self.follower and not self.follower.hold(spec, over):
+                await self.follower.prepare(spec, sequence, over)
+            await self._preparation.attach_images(spec, sequence)
+            if self.prefills:
+                await self.prefills.find_prefix(spec.id, sequence, route)
+            self.post(self._start_prefill, sequence, computed)
+            return await asyncio.wrap_future(computed)
+        finally:
+            self.post(self._end_prefill, name)  # before `over` lets another adapter take its number
+            over.set_result(True)
 
     def pause(self, stream_id: str) -> None:
         """Stops running it. It stays open, for a later turn."""
         if held := self._held.pop(stream_id, None):
             self._publisher.post(partial(self._publisher.drop, held[0].attempt))
+
+    def pause_all(self) -> None:
+        for stream_id in list(self._held):
+            self.pause(stream_id)
+
+    def announce_adopted(self, context: str) -> None:
+        self._reporter.adopted.append(context)
+        self._publisher.report_soon()
 
     def announce(self, news: News, stream_id: str, turn: int) -> None:
         """In the next report, which goes out at once if this frees a place."""
@@ -102,6 +138,10 @@ class Worker:
         if (changed := self._reporter.facts | facts) != self._reporter.facts:
             self._reporter.facts = changed
             self._publisher.report_soon()
+
+    def post(self, function: Callable[..., None], *arguments: Any) -> None:
+        """To the engine's thread, from any."""
+        self._commands.put(partial(function, *arguments))
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """On the engine's thread, between two steps. Any error but a StartupError fails the replica."""
@@ -146,7 +186,7 @@ class Worker:
         is_known = self.follower is not None or not (spec.weights or spec.adapter)
         return is_known and self._engine.runner.info.is_named(spec.fingerprint)
 
-    def _begin(self, claim: Claim) -> asyncio.Future[bool]:
+    def _begin(self, claim: Claim, route: Route) -> asyncio.Future[bool]:
         began = time.monotonic() - max(time.time() - claim.spec.created, 0)
         generation = Generation(claim, self._tokenizer, began, self._reporter.tally)
         sequence, over = make_sequence(generation), asyncio.wrap_future(generation.over)
@@ -154,9 +194,10 @@ class Worker:
         over.add_done_callback(lambda _: self._let_go(claim))
         self._publisher.add(generation)
         has_its_model = self.follower is None or self.follower.hold(claim.spec, over)
-        if claim.spec.grammar or claim.spec.images or generation.awaits_scores or not has_its_model:
+        needs_more = claim.spec.grammar or claim.spec.images or generation.awaits_scores or any(route)
+        if needs_more or not has_its_model:
             preparing = asyncio.create_task(
-                self._prepare(generation, sequence, None if has_its_model else over)
+                self._prepare(generation, sequence, route, None if has_its_model else over)
             )
             self._preparing.add(preparing)
             preparing.add_done_callback(self._preparing.discard)
@@ -170,13 +211,15 @@ class Worker:
             del self._held[claim.spec.id]
 
     async def _prepare(
-        self, generation: Generation, sequence: Sequence, over: asyncio.Future[bool] | None
+        self, generation: Generation, sequence: Sequence, route: Route, over: asyncio.Future[bool] | None
     ) -> None:
         """With `over`, it first needs its weights or its adapter."""
         try:
             if self.follower and over:
                 await self.follower.prepare(generation.spec, sequence, over)
             await self._preparation.prepare(generation, sequence)
+            if self.prefills and any(route):
+                await self.prefills.find_prefix(generation.spec.id, sequence, route)
         except Exception as error:
             logger.exception("Stream %s could not be prepared.", generation.spec.id)
             known = (
@@ -201,15 +244,35 @@ class Worker:
             self._step_began = time.monotonic()
             output = self._engine.step()
             self._step_began = math.inf
+            if self._prefilling:
+                self._finish_prefills(output)
             self._publisher.post_step(output, self._gauge.read())
 
     def _start(self, generation: Generation, sequence: Sequence) -> None:
         if generation.is_removed:  # its abort came first
-            return
+            return sequence.drop_peer()
         try:
             self._engine.add(sequence)
         except InvalidRequestError as error:
             self._publisher.post(partial(generation.fail, error.code, error.message))
+
+    def _start_prefill(self, sequence: Sequence, computed: Future[int]) -> None:
+        try:
+            self._engine.add(sequence)
+            self._prefilling[sequence.id] = sequence, computed
+        except InvalidRequestError as error:
+            computed.set_exception(error)
+
+    def _finish_prefills(self, output: StepOutput) -> None:
+        """Before the next step can give their blocks away."""
+        for name in output.finished.keys() & self._prefilling:
+            sequence, computed = self._prefilling.pop(name)
+            self._engine.tiers.pin(name, self._engine.scheduler.reusable_hashes(sequence))
+            computed.set_result(sequence.num_cached_tokens or 0)
+
+    def _end_prefill(self, name: str) -> None:
+        if self._prefilling.pop(name, None):
+            self._engine.abort(name)
 
     def _abort(self, sequence_id: str) -> None:
         self._commands.put(partial(self._engine.abort, sequence_id))

@@ -38,7 +38,7 @@ class Layer:
         self.snapshots = self.table.blocks[1].fill_(NO_SNAPSHOT)
         self.cache = delta_plan.allocate(net, NUM_SNAPSHOTS, self.table, like.dtype)
         self.cache.states.fill_(torch.nan), self.cache.inputs.fill_(torch.nan)
-        self.expected_cache = reference.StateCache(group=1)
+        self.expected_cache = reference.allocate_states(net, NUM_SNAPSHOTS, 1, like.device)
 
     def inputs(self, count):
         return self.noise(count, self.net.num_channels + self.net.num_value_heads * (self.net.value_size + 2))

@@ -80,7 +80,7 @@ class Trace:
     def step(self) -> None:
         engine, slots = self.engine, self.engine.slots
         wanted = {id: sequence.sampling.logprobs for id, sequence in engine.sequences.items()}
-        previous, output = engine._in_flight, engine.step()
+        previous, was_copying, output = engine._in_flight, engine.tiers.is_copying, engine.step()
         for id, result in zip(output.sequence_ids, output.results, strict=True):
             logprobs = None if wanted[id] is None else read_logprobs(result, wanted[id])
             self.outputs[id].append((int(result[0]), logprobs))
@@ -93,6 +93,8 @@ class Trace:
             step
             or previous
             or output.finished
+            or was_copying
+            or engine.tiers.is_copying
             or engine.pacer.row_limit < engine.config.max_num_batched_tokens
         )
         if step:

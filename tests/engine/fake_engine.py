@@ -1,8 +1,11 @@
 """The scheduler and the cache manager, over a device that checks the contract of `Retention`."""
 
+import math
 import random
 from collections import Counter
+from concurrent.futures import Future
 from functools import lru_cache
+from unittest.mock import patch
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.slots import Slots
 from headrace.engine.snapshots import RecurrentGroup
+from headrace.engine.tiers.loads import CopyError
+from headrace.engine.tiers.meter import Meter
+from headrace.engine.tiers.tiers import Tiers
 from headrace.ops.table import FULL, MAX_DRAFTS, NO_SNAPSHOT
 from headrace.protocol.blocks import BLOCK_SIZE, hash_blocks
 
@@ -38,15 +44,61 @@ def last_hash(token_ids):
     return hash_blocks(b"", token_ids)[-1]
 
 
-class HostTier(dict):
-    def __init__(self, memory):
-        self.memory, self.num_loads = memory, 0
+class FakeCopier:
+    """A chunk is three blocks. It copies in the test's thread, when `rng` says so, and may fail."""
 
-    def save(self, block_hash, block):
-        self[block_hash] = list(self.memory[block])
+    def __init__(self, memories, num_host_blocks=0, rng=None):
+        self.memories, self.host, self.rng, self.queued = memories, [{} for _ in memories], rng, []
+        self.block_bytes, self.chunk_blocks = [1] * len(memories), [3] * len(memories)
+        self.num_host_blocks, self.num_loaded = [num_host_blocks] * len(memories), 0
 
-    def load(self, block_hash, block):
-        self.memory[block], self.num_loads = list(self[block_hash]), self.num_loads + 1
+    def host_rows(self, group):
+        return self.host[group]
+
+    def read(self, group, blocks):
+        raise NotImplementedError
+
+    def save(self, group, blocks, rows):
+        self._may_fail()
+        self.host[group] |= {
+            row: list(self.memories[group][block]) for block, row in zip(blocks, rows, strict=True)
+        }
+
+    def write(self, group, blocks, rows):
+        self._may_fail()
+        for block, row in zip(blocks, rows, strict=True):
+            self.memories[group][block] = list(self.host[group][row])
+        self.num_loaded += len(blocks)
+
+    def submit(self, function, *arguments):
+        """As an executor. Waiting for a result runs it."""
+        future = Future()
+        get = future.result
+        future.result = lambda: self.run_until(future) or get()
+        self.queued.append((future, function, arguments))
+        return future
+
+    def run_until(self, last):
+        while not last.done():
+            future, function, arguments = self.queued.pop(0)
+            future.set_result(function(*arguments))
+
+    def run_some(self):
+        if self.queued and not (self.rng and self.rng.random() < 0.5):
+            self.run_until((self.rng.choice(self.queued) if self.rng else self.queued[-1])[0])
+
+    def _may_fail(self):
+        if self.rng and self.rng.random() < 0.05:
+            raise CopyError
+
+
+def make_cache(groups, copier=None):
+    copier = copier or FakeCopier([[] for _ in groups])
+    with (
+        patch("headrace.engine.tiers.tiers.ThreadPoolExecutor", lambda *_: copier),
+        patch("headrace.engine.tiers.host.ThreadPoolExecutor", lambda *_: copier),
+    ):
+        return CacheManager(groups, 3600, Tiers(groups, copier, Meter(), lambda start, end: math.inf))
 
 
 class FakeEngine:
@@ -56,19 +108,23 @@ class FakeEngine:
     `pools` has each group's number of blocks.
     """
 
-    def __init__(self, pools=None, budget=64, max_running=8, tiered=False, draft_seed=None, width=40):
+    def __init__(
+        self, pools=None, budget=64, max_running=8, host_blocks=0, draft_seed=None, width=40, copy_seed=None
+    ):
         self.pools, self.budget, self.width = pools or {FULL: 100}, budget, width
         size, groups = min(max_running, budget), []
         self.memories = [[[None] * BLOCK_SIZE for _ in range(count)] for count in self.pools.values()]
-        self.tiers = [HostTier(memory) if tiered else None for memory in self.memories]
-        for (retention, count), tier in zip(self.pools.items(), self.tiers, strict=True):
+        self.copier = FakeCopier(
+            self.memories, host_blocks, None if copy_seed is None else random.Random(copy_seed)
+        )
+        for retention, count in self.pools.items():
             if retention.is_recurrent:
-                groups.append(RecurrentGroup(count, size, tier))
+                groups.append(RecurrentGroup(count, size))
             elif retention.window:
-                groups.append(WindowGroup(count, size, retention.window, -(-budget // BLOCK_SIZE), tier))
+                groups.append(WindowGroup(count, size, retention.window, -(-budget // BLOCK_SIZE)))
             else:
-                groups.append(FullGroup(count, size, tier))
-        self.cache, self.slots = CacheManager(groups, 3600), Slots(size, width * BLOCK_SIZE, 300)
+                groups.append(FullGroup(count, size))
+        self.cache, self.slots = make_cache(groups, self.copier), Slots(size, width * BLOCK_SIZE, 300)
         self.scheduler = Scheduler(self.slots, self.cache)
         self.tables = np.full((len(groups), size, width), UNSENT)
         self.tokens, self.prefixes, self.running_states = {}, {}, {}  # by slot
@@ -106,7 +162,7 @@ class FakeEngine:
         counts = self.scheduler.spend(self.budget)
         assert (counts >= 0).all() and (counts <= slots.gap).all() and counts.sum() <= self.budget
         assert self.cache.windows or counts.sum() == min(self.budget, wanted)
-        assert counts.any() or self.in_flight or not self.live, "it is stuck"
+        assert counts.any() or self.in_flight or not self.live or self.cache.tiers.is_copying, "it is stuck"
         plan = self.scheduler.advance(counts, self._count_drafts(counts))
         indices, blocks = self.cache.take_new_blocks(self.width)
         assert len(set(indices)) == len(indices)
@@ -117,13 +173,17 @@ class FakeEngine:
         previous, self.in_flight = self.in_flight, (plan, sampled) if counts.any() else None
         if previous:
             self._update(*previous)
+        self.cache.tiers.start_loads()
+        self.copier.run_some()
         return spent
 
     def finish(self):
         for _ in range(10_000):
-            if self.live:
+            if self.live or self.cache.tiers.is_copying:
                 self.step()
         assert not self.live and self.cache.is_idle
+        host = self.cache.tiers.host
+        assert not host or all(pool.num_free == pool.num_blocks for pool in host.pools)
 
     def take_report(self):
         """The hashes that a router would now believe to be cached."""
@@ -161,7 +221,8 @@ class FakeEngine:
             runs.append((slot, start, start + count, first_unwritten, inputs))
         for number, (retention, group) in enumerate(zip(self.pools, self.cache.groups, strict=True)):
             holders = Counter(block for slot in group.tables for block in group.held(slot))
-            assert group.pool.num_free == group.pool.num_blocks - len(holders)
+            num_held = group.pool.num_blocks - group.pool.num_free
+            assert num_held == len(holders) or (num_held > len(holders) and self.cache.tiers.is_copying)
             self.most_held[retention] = max(self.most_held[retention], len(holders))
             check = self._recur if retention.is_recurrent else self._attend
             check(runs, retention.window, self.memories[number], self.tables[number], group, holders)

@@ -94,7 +94,7 @@ def test_a_prefix_is_evicted_from_its_tail():
         pool.publish(block, block_hash)
     pool.release(blocks)
     assert pool.allocate() == blocks[2]
-    assert pool.share(HASHES[:3]) == [*blocks[:2], None]
+    assert pool.share(HASHES[:2]) == blocks[:2] and HASHES[2] not in pool
     assert pool.take_changes() == {HASHES[0]: True, HASHES[1]: True}
 
 

@@ -16,6 +16,7 @@ from tests.engine.driving import (
     was_preempted,
     with_planted_drafts,
 )
+from tests.engine.moving import assert_same_from_every_tier
 from tests.models.shapes import FAMILIES
 from tests.tiny_models import load_with_transformers, save_tiny_model
 
@@ -70,6 +71,10 @@ def test_from_the_cache(model, alone):
     run(engine, make_request())
     assert_same(run(engine, sequence), alone)
     assert sequence.num_cached_tokens >= len(PROMPT) - BLOCK_SIZE
+
+
+def test_from_every_tier(model, tmp_path):
+    assert_same_from_every_tier(model, tmp_path)
 
 
 def test_after_preemption(model, alone):

@@ -34,8 +34,8 @@ def serve_random_traffic(seed):
     sizes = {window: window_quota(window.window) + rng.choice([0, 1, 5, 30]) for window in windows}
     sizes |= {FULL: width + rng.choice([0, 4, 40]), RECURRENT: rng.choice([0, 1, 2, 4, 12])}
     pools = {group: sizes[group] for group in rng.sample(list(sizes), rng.randint(1, 3))}
-    budget, is_tiered = rng.choice([1, 8, 16, 31, 200]), rng.random() < 0.2
-    engine = FakeEngine(pools, budget, rng.randint(1, 8), is_tiered, rng.choice([None, seed]), width)
+    budget, host_blocks = rng.choice([1, 8, 16, 31, 200]), rng.choice([0, 0, 0, 2, 9, 100])
+    engine = FakeEngine(pools, budget, rng.randint(1, 8), host_blocks, rng.choice([None, seed]), width, seed)
     sequences, aborted = [], []
     for _ in range(rng.randint(3, 10)):
         earlier = expected_tokens(rng.choice(sequences)) if sequences else []

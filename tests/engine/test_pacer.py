@@ -1,17 +1,17 @@
 import pytest
 
-from headrace.engine.cache import CacheManager
 from headrace.engine.groups import FullGroup
 from headrace.engine.pacer import Pacer
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.slots import Slots
 from tests.engine.driving import make_sequence, random_ids
+from tests.engine.fake_engine import make_cache
 
 
 def simulate(seconds_per_token, num_streams, target_s=0.16):
     """Reads a prompt of 4,096 tokens beside running streams, on a modelled clock. Gives the steps' times."""
     pacer, slots = Pacer(target_s, even_position=3000, most_rows=512), Slots(64, 8192, 300)
-    scheduler, steps = Scheduler(slots, CacheManager([FullGroup(4000, 64)], 0)), []
+    scheduler, steps = Scheduler(slots, make_cache([FullGroup(4000, 64)])), []
 
     def step():
         scheduler.allocate()

@@ -7,12 +7,12 @@ from tests.engine.fake_engine import FakeEngine, make_sequence
 
 
 def test_an_evicted_prefix_comes_back_from_the_tier_below():
-    engine = FakeEngine({FULL: 3}, tiered=True)
+    engine = FakeEngine({FULL: 3}, host_blocks=9)
     for token_id in (0, 1):
         engine.add([token_id] * 40)
         engine.finish()
     again = engine.add([0] * 40)
-    assert engine.step() == {again: 8} and engine.tiers[0].num_loads == 2
+    assert [engine.step(), engine.step()] == [{}, {again: 8}] and engine.copier.num_loaded == 2
 
 
 @given(

@@ -6,81 +6,15 @@ from unittest.mock import Mock
 import pytest
 import redis
 
-from headrace.engine.config import EngineConfig
-from headrace.engine.engine import Engine
-from headrace.engine.output import StepOutput
 from headrace.protocol.cluster import Assignments, Report
-from headrace.protocol.spec import SamplingParams, StreamOptions
 from headrace.replica.intake import Intake
-from headrace.replica.preparation import Preparation
 from headrace.replica.publisher import MOST_STEPS_AHEAD
-from headrace.replica.worker import Worker
-from headrace.streams.store import Store
-from headrace.text.tokenizer import Tokenizer
 from tests.models.shapes import SHAPES
-from tests.serving import make_spec, until
+from tests.replica.bench import resume, run
+from tests.serving import until
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.anyio
-
-
-class Bench:
-    """Workers on a tiny model and one Redis. An engine gives only its `allowance` of tokens."""
-
-    def __init__(self, folder, tokenizer, keyspace):
-        self.folder, self.tokenizer, self.store, self.workers = folder, tokenizer, Store(keyspace), []
-
-    def worker(self, allowance=10**9):
-        engine = Engine(self.folder, EngineConfig(threads=1, kv_cache_tokens=1024))
-        engine.allowance, step = allowance, engine.step
-
-        def rationed():
-            if engine.allowance <= 0 and engine.has_work:
-                worker._commands.put(worker._commands.get())  # sleeps until the next command
-                return StepOutput()
-            output = step()
-            engine.allowance -= len(output.sequence_ids)
-            return output
-
-        engine.step = rationed
-        preparation = Preparation(engine, self.tokenizer, [2])
-        worker = Worker(
-            engine, self.tokenizer, preparation, self.store, "cluster", f"replica{len(self.workers)}", "node"
-        )
-        self.workers.append(worker)
-        self.fingerprint = engine.runner.info.fingerprint
-        return worker, engine
-
-    async def submit(self, **fields):
-        defaults = {"sampling": SamplingParams(seed=5), "options": StreamOptions(batch_size=1)}
-        spec = make_spec(**{"fingerprint": self.fingerprint} | defaults | fields)
-        await self.store.create([spec])
-        return spec.id
-
-    async def has_tokens(self, stream_id, count):
-        while len((await self.store.result(stream_id)).tokens) < count:
-            await asyncio.sleep(0.01)
-
-
-@pytest.fixture
-async def bench(tiny_model, smollm, keyspace):
-    bench = Bench(tiny_model, Tokenizer(smollm), keyspace)
-    yield bench
-    for worker in bench.workers:
-        worker.stop()
-
-
-async def run(worker, stream_id, turn=0):
-    """Whether this worker wrote the stream's end."""
-    if over := await worker.take(stream_id, turn):
-        await asyncio.wait([over, worker.crashed], return_when=asyncio.FIRST_COMPLETED)
-        worker.check_health()
-    return bool(over and over.result())
-
-
-def resume(worker, engine):
-    engine.allowance = 10**9
-    worker._commands.put(lambda: None)
 
 
 @pytest.mark.parametrize("family", ["grouped", "gpt-oss", "qwen3-next"])

@@ -28,6 +28,14 @@ class Arena:
         chunk, offset = self._reserve(dtype.itemsize * count)
         return torch.frombuffer(chunk, dtype=dtype, count=count, offset=offset).view(shape)
 
+    def view(self, address: int, size: int) -> torch.Tensor:
+        """Bytes that it has handed out."""
+        for chunk in self._chunks:
+            whole = torch.frombuffer(chunk, dtype=torch.uint8)
+            if 0 <= (offset := address - whole.data_ptr()) < len(chunk):
+                return whole[offset : offset + size]
+        raise ValueError("The address is not in this arena.")
+
     def release(self) -> None:
         """Gives the pages back to the system. The addresses stay valid, and their content is lost."""
         for chunk in self._chunks:

@@ -103,6 +103,10 @@ class CpuBackend:
         slots = self._arena.allocate(len(table.states) * size) if (size := self.slot_bytes(part)) else None
         return Blocks(native.Cache(start, table.groups.index(part.retention), self._fp8_cache), part, slots)
 
+    def planes(self, part: Stateful, cache: Blocks, num_blocks: int) -> list[Tensor]:
+        size = self.block_bytes(part)
+        return [self._arena.view(cache.cache.data, num_blocks * size).view(num_blocks, size)]
+
     def compile(self, forward: Callable[[Ops], Rows], table: SlotTable, is_hot: bool = False) -> Forward:
         recording = Recording()
         program, output = recording.link(forward(Recorder(recording)), self._buffers, self.weights)

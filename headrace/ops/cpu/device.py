@@ -92,6 +92,20 @@ class CpuDevice:
     def synchronize(self) -> None:
         self._finish(self._last_call())
 
+    def copy_blocks(
+        self, planes: list[Tensor], blocks: list[int], host: Tensor, rows: list[int], to_host: bool
+    ) -> None:
+        """In numpy, which copies whole lines, and in the caller's thread alone."""
+        at_blocks, at_rows = np.array(blocks), np.array(rows)
+        for plane, columns in zip(planes, host.split([each.shape[1] for each in planes], 1), strict=True):
+            if to_host:
+                columns.numpy()[at_rows] = plane.numpy()[at_blocks]
+            else:
+                plane.numpy()[at_blocks] = columns.numpy()[at_rows]
+
+    def pin(self, host: Tensor) -> None:
+        """Its pages are taken as they are used."""
+
     def _submit(self, function: Callable[..., int], arguments: tuple[Any, ...], held: Any) -> None:
         self._queued.append((function(self.context, *arguments), (arguments, held)))
 

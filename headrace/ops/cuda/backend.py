@@ -59,6 +59,11 @@ class CudaBackend(ReferenceBackend):
             return delta_plan.allocate(part, num_blocks, table, self.torch_dtype)
         return super().allocate_cache(part, num_blocks, table)
 
+    def planes(self, part: Stateful, cache: Any, num_blocks: int) -> list[Tensor]:
+        if isinstance(part, DeltaNet):
+            return delta_plan.planes(part, cache)
+        return super().planes(part, cache, num_blocks)
+
     def compile(self, forward: Callable[[Ops], Any], table: SlotTable, is_hot: bool = False) -> Forward:
         workspace = (is_hot and self._hot_workspace()) or Workspace()
         if is_hot:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace.ops.cuda.layout import Runs
 from headrace.ops.cuda.runs import find_run, span
+from headrace.ops.paged import as_plane
 from headrace.ops.parts import DeltaNet
 from headrace.ops.table import MAX_DRAFTS, NO_SNAPSHOT, SlotTable
 from headrace.protocol.blocks import BLOCK_SIZE
@@ -61,6 +62,13 @@ def allocate(net: DeltaNet, num_blocks: int, table: SlotTable, dtype: torch.dtyp
         table.device.zeros(num_slots),
         table.groups.index(net.retention),
     )
+
+
+def planes(net: DeltaNet, cache: StateCache) -> list[Tensor]:
+    """The snapshots."""
+    num_slots = len(cache.committed)
+    inputs = cache.inputs[num_slots * (MAX_DRAFTS + net.width - 1) :]
+    return [as_plane(cache.states[num_slots:], 1), as_plane(inputs, net.width - 1)]
 
 
 def _state_size(net: DeltaNet) -> int:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from headrace.ops.interface import Forward, Ops
-from headrace.ops.paged import Cache, default_cache_bytes
+from headrace.ops.paged import Cache, as_plane, default_cache_bytes
 from headrace.ops.parts import DeltaNet, Expert, SavedRows, Stateful
 from headrace.ops.quantized import Quantized, Weight
-from headrace.ops.reference.delta_net import StateCache, state_bytes
+from headrace.ops.reference.delta_net import allocate_states, state_bytes
 from headrace.ops.reference.ops import ReferenceOps, RowCache
 from headrace.ops.reference.weights import Experts, Matrix, Norm, Rotary
 from headrace.ops.table import SlotTable
@@ -79,7 +79,7 @@ class ReferenceBackend:
     def allocate_cache(self, part: Stateful, num_blocks: int, table: SlotTable) -> Any:
         group, num_places = table.groups.index(part.retention), num_blocks * BLOCK_SIZE
         if isinstance(part, DeltaNet):
-            return StateCache(group)
+            return allocate_states(part, num_blocks, group, self.device.torch)
         if isinstance(part, SavedRows):
             return RowCache(self._empty(num_places, part.size), group)
         dtype = torch.int8 if self.fp8_cache else self.torch_dtype
@@ -89,6 +89,13 @@ class ReferenceBackend:
             return Cache(keys, values, group)
         scales = keys.new_empty(num_blocks, part.num_kv_heads, 2, BLOCK_SIZE, dtype=torch.float32)
         return Cache(keys, values, group, scales)
+
+    def planes(self, part: Stateful, cache: Any, num_blocks: int) -> list[Tensor]:
+        if isinstance(part, DeltaNet):
+            return [as_plane(cache.snapshots, 1)]
+        if isinstance(part, SavedRows):
+            return [as_plane(cache.rows, BLOCK_SIZE)]
+        return list(cache.planes())
 
     def compile(self, forward: Callable[[Ops], Tensor], table: SlotTable, is_hot: bool = False) -> Forward:
         return lambda batch: forward(ReferenceOps(batch, table, self.total, self.torch_dtype)).float()

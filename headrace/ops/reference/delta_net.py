@@ -24,7 +24,7 @@ class State(NamedTuple):
 @dataclass(slots=True)
 class StateCache:
     group: int
-    snapshots: dict[int, State] = field(default_factory=dict)  # by block
+    snapshots: Tensor  # float32 [block, matrices | recent]
     # By slot, then by the position at which its next run may start.
     running: dict[int, dict[int, State]] = field(default_factory=dict)
 
@@ -33,15 +33,20 @@ def state_bytes(net: DeltaNet) -> int:
     return 4 * (net.num_value_heads * net.key_size * net.value_size + (net.width - 1) * net.num_channels)
 
 
+def allocate_states(net: DeltaNet, num_blocks: int, group: int, device: torch.device) -> StateCache:
+    return StateCache(
+        group, torch.empty(num_blocks, state_bytes(net) // 4, dtype=torch.float32, device=device)
+    )
+
+
 def recur(x: Tensor, net: DeltaNet, cache: StateCache, batch: Batch, table: SlotTable) -> Tensor:
     lengths, rows, results = table.states[:, 0].tolist(), iter(x.float()), []
     for slot, offset, count, _, first_unwritten in batch.runs.tolist():
         start, blocks = lengths[slot] + offset, table.blocks[cache.group, slot].tolist()
         if start == 0:
-            matrices = x.new_zeros(net.num_value_heads, net.key_size, net.value_size, dtype=torch.float32)
-            state = State(matrices, matrices.new_zeros(net.width - 1, net.num_channels))
+            state = _unpack(cache.snapshots.new_zeros(state_bytes(net) // 4), net)
         elif start == first_unwritten:
-            state = cache.snapshots[blocks[start // BLOCK_SIZE - 1]]
+            state = _unpack(cache.snapshots[blocks[start // BLOCK_SIZE - 1]].clone(), net)
         else:
             state = cache.running[slot][start]
         cache.running[slot] = {}
@@ -51,8 +56,14 @@ def recur(x: Tensor, net: DeltaNet, cache: StateCache, batch: Batch, table: Slot
             if end >= min(lengths[slot], start + count):
                 cache.running[slot][end] = state
             if end % BLOCK_SIZE == 0 and (block := blocks[end // BLOCK_SIZE - 1]) != NO_SNAPSHOT:
-                cache.snapshots[block] = state
+                cache.snapshots[block] = torch.cat([each.flatten() for each in state])
     return torch.stack(results).to(x.dtype)
+
+
+def _unpack(snapshot: Tensor, net: DeltaNet) -> State:
+    shape = torch.Size([net.num_value_heads, net.key_size, net.value_size])
+    matrices, recent = snapshot.tensor_split([shape.numel()])
+    return State(matrices.view(shape), recent.view(net.width - 1, net.num_channels))
 
 
 def _advance(row: Tensor, net: DeltaNet, state: State) -> tuple[Tensor, State]:
