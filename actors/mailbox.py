@@ -5,9 +5,9 @@ go to its Ray actor by `__ray_call__`, which runs a function there but cannot aw
 """
 
 import asyncio
-import contextvars
 import logging
 import secrets
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve.headrace.mailbox")  # so that it reaches Serve's log of the actor
 
+_NAMESPACE = "serve"  # of Serve's actors
 _PATIENCE_S = 3.0  # for any one message
 _PROBE_S = 0.25  # between two questions whether a peer is still at work
 _FAULTS = (RayError, TimeoutError, ValueError)  # the last is Ray's for a name that is gone
@@ -36,7 +37,7 @@ class Mailbox:
         self.address: str = ray.get_runtime_context().get_actor_name() if is_open else ""
         self._loop = asyncio.get_running_loop()
         self._replies: dict[str, asyncio.Future[Any]] = {}  # by call, of those that it has made
-        self._answering: dict[str, asyncio.Task[None]] = {}
+        self._answering: dict[str, Future[None]] = {}
 
     def serve(self, answer: "Answer") -> None:
         global _mailbox
@@ -50,6 +51,7 @@ class Mailbox:
                 is_at_work = await _send(address, "on_probe", call)
             result = await asyncio.wait_for(reply, 0 if is_at_work is None else _PATIENCE_S)
         except _FAULTS as error:
+            logger.warning("%s does not answer, so its blocks are computed here: %.200r", address, error)
             raise UnavailableError(f"A peer does not answer: {type(error).__name__}.") from None
         except asyncio.CancelledError:
             with suppress(*_FAULTS):
@@ -65,13 +67,13 @@ class Mailbox:
         """Serve names a replica APPLICATION#DEPLOYMENT#ID."""
         if not self.address:
             return []
-        deployment, namespace = self.address.rpartition("#")[0], ray.get_runtime_context().namespace
+        deployment = self.address.rpartition("#")[0]
         actors = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
-        names = [each["name"] for each in actors if each["namespace"] == namespace]
+        names = [each["name"] for each in actors if each["namespace"] == _NAMESPACE]
         return [name for name in names if name.rpartition("#")[0] == deployment and name != self.address]
 
     def on_request(self, call: str, caller: str, arguments: tuple[Any, ...]) -> bool:
-        task = self._loop.create_task(self._reply(call, caller, arguments), context=contextvars.Context())
+        task = asyncio.run_coroutine_threadsafe(self._reply(call, caller, arguments), self._loop)
         self._answering[call] = task
         task.add_done_callback(lambda _: self._answering.pop(call))
         return True
@@ -84,6 +86,9 @@ class Mailbox:
             task.cancel()
 
     def on_reply(self, call: str, result: Any) -> None:
+        self._loop.call_soon_threadsafe(self._take_reply, call, result)
+
+    def _take_reply(self, call: str, result: Any) -> None:
         if (reply := self._replies.get(call)) and not reply.done():
             reply.set_result(result)
 
@@ -110,9 +115,9 @@ async def _send(address: str, message: str, *arguments: Any) -> Any:
 
 @lru_cache(1024)
 def _actor(name: str) -> Any:
-    return ray.get_actor(name)
+    return ray.get_actor(name, _NAMESPACE)
 
 
 def _receive(actor: object, message: str, *arguments: Any) -> Any:
-    """On the actor's event loop, which is the replica's. None from one that is still starting."""
+    """In a thread of Ray's, and not on the replica's event loop. None from one that is still starting."""
     return getattr(_mailbox, message)(*arguments) if _mailbox else None

@@ -16,8 +16,10 @@ from headrace.models.loading import Model
 from headrace.ops.batch import Batch, Ints, Masks, result_width
 from headrace.ops.interface import Passes
 from headrace.ops.table import FULL, Retention, SlotTable
+from headrace.protocol.blocks import BLOCK_SIZE
 
 VOCAB_SIZE = 128_256  # Llama 3's
+_BUS_BYTES_PER_S = 25e9
 
 
 class StandIn:
@@ -26,18 +28,22 @@ class StandIn:
     name = variant = dtype = "stand-in"
     is_triton, is_queued, slot_bytes = False, True, 0
 
-    def __init__(self, step_s: float, token_ids: list[int]) -> None:
+    def __init__(self, step_s: float, token_ids: list[int], row_s: float = 0, token_bytes: int = 4) -> None:
+        """A step takes `step_s`, and `row_s` more for each of its rows."""
         self.backend = self.device = self
-        self.block_bytes = {FULL: 1}
+        self.block_bytes, self._row_s = {FULL: BLOCK_SIZE * token_bytes}, row_s
         self.busy_s, self.num_steps, self.num_tokens = 0.0, 0, 0
         self._step_s, self._free_at, self._token_ids = step_s, 0.0, np.array(token_ids, np.int32)
 
     def compile(self, num_blocks: dict[Retention, int], table: SlotTable) -> Passes:
-        planes = [torch.empty(num_blocks[FULL], 4, dtype=torch.uint8)]
+        planes = [torch.empty(num_blocks[FULL], self.block_bytes[FULL], dtype=torch.uint8, device="meta")]
         return Passes(self._forward, self._forward, {FULL: planes})
 
     def pin(self, host: Tensor) -> None:
         pass
+
+    def copy_blocks(self, planes: list[Tensor], blocks: list[int], *arguments: Any) -> None:
+        time.sleep(len(blocks) * self.block_bytes[FULL] / _BUS_BYTES_PER_S)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.int32)
@@ -68,7 +74,7 @@ class StandIn:
         return wait
 
     def _forward(self, batch: Batch) -> Tensor:
-        self._queue(self._step_s)
+        self._queue(self._step_s + self._row_s * batch.num_rows)
         self.num_steps += 1
         return torch.empty(batch.num_outputs, 0)
 
@@ -77,9 +83,14 @@ class StandIn:
         self.busy_s += seconds
 
 
+def as_model(device: StandIn, max_model_len: int) -> Model:
+    return Model(
+        device, VOCAB_SIZE, max_model_len, even_position=1e9, weight_bytes=1, read_other_weights=None
+    )
+
+
 def make_engine(folder: Path, config: EngineConfig, device: StandIn) -> Engine:
     """`folder` gives only the fingerprint."""
     assert config.max_model_len
-    model = Model(device, VOCAB_SIZE, config.max_model_len, even_position=1e9, weight_bytes=1)
-    with patch("headrace.engine.runner.load_model", return_value=model):
+    with patch("headrace.engine.runner.load_model", return_value=as_model(device, config.max_model_len)):
         return Engine(folder, config)

@@ -14,18 +14,27 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import options
+from benchmarks import options, report
 from benchmarks.chaos.baseline import run_baseline, upgrade
 from benchmarks.chaos.callers import Seen, call, call_in_background, call_openai
 from benchmarks.chaos.faults import FAULTS
 from benchmarks.chaos.requests import make_requests
 from benchmarks.chaos.site import Json, Site, run_site
 from benchmarks.chaos.storage import run_storage
+from benchmarks.chaos.transfers import tier_counts
 from benchmarks.chaos.verdict import Episode, complaint, delay, is_idle, summarize
 from benchmarks.toy_model import save_toy_model
 
 CALLERS = 10
+TIER_NAMES = ("host", "disk", "peer", "prefill")
 PACE = {"min_token_interval_ms": 50}  # so that streams are under way when a fault comes
+# So small that blocks go all the way down, and the disk's bound is reached.
+TIERS = {
+    "kv_cache_tokens": 6144,
+    "kv_offloading_size": 0.004,
+    "kv_offloading_dir_size": 0.03,
+    "prefill_replicas": 1,
+}
 CHAT = {"messages": [{"role": "user", "content": "Count."}], "seed": 1, "max_tokens": 200, "ignore_eos": True}
 
 
@@ -98,6 +107,7 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
     async with AsyncExitStack() as stack:
         storage = stack.enter_context(run_storage(folder, args.sentinel))
         settings = {"model": model, "replica_timeout_s": args.replica_timeout_s, "max_num_seqs": 16}
+        settings |= TIERS | {"kv_offloading_dir": str(folder / "blocks")}
         site = await stack.enter_async_context(run_site(folder, storage, **settings))
         undisturbed = await call_all(site, requests, range(len(requests)), {})
         baseline = args.baseline and await stack.enter_async_context(run_baseline(site, args.baseline))
@@ -107,7 +117,7 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
             faults, call_all(site, requests, numbers, PACE, int(not args.busy))
         )
         await site.state(is_idle)
-        lasting = await storage.lasting_keys()
+        lasting, counts = await storage.lasting_keys(), await tier_counts(site)
 
     expected = {(each.request, each.index): each for each in undisturbed}
     complaints = [f"Redis key {key} never expires" for key in lasting]
@@ -119,6 +129,8 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
         if text := complaint(seen, expected[seen.request, seen.index], episodes) or late:
             during = ", ".join(each.fault for each in episodes if each.touches(seen))
             complaints.append(f"Request {seen.request}, stream {seen.result.id}, under {during}: {text}")
+    rows = ([tier, str(counts["hit_tokens", tier]), str(counts["failures", tier])] for tier in TIER_NAMES)
+    print(report.table(["Tier", "Tokens given", "Copies that failed"], rows), end="\n\n")
     print(summarize(streams, episodes), *complaints, sep="\n")
     print(f"\n{len(streams):,} streams under {len(episodes)} faults: {len(complaints)} broken promises")
     return int(bool(complaints))

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.chaos.site import Json, Site
+from benchmarks.chaos.transfers import damage_disk, fill_disk, hang_peer, kill_peer
 from benchmarks.timing import BenchmarkError
 
 Fault = Callable[[Site, random.Random], Awaitable[float | None]]
@@ -156,5 +157,6 @@ FAULTS: dict[str, Fault] = {
     for each in (
         *(kill_replica, kill_node, kill_routers_node, hang_replica, kill_router, kill_gateway, cut_callers),
         *(cut_redis, restart_redis, empty_redis, fail_over_redis, fill_redis, scale_down, redeploy, poison),
+        *(kill_peer, hang_peer, damage_disk, fill_disk),
     )
 }

@@ -16,11 +16,13 @@ from ray.cluster_utils import Cluster
 from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 
+from benchmarks.stand_in_replica import TOKEN_KIB, StandInReplica
+from headrace.deploy import replicas
 from headrace.deploy.application import build
 from headrace.deploy.processes import end_session
 from headrace.settings import Settings
 
-_NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
+_NODE = {"num_cpus": 1, "object_store_memory": 256 << 20}
 
 
 class Operator:
@@ -71,7 +73,10 @@ def main() -> None:
     with open(int(sys.argv[1]), "w", buffering=1) as answers:
         os.set_inheritable(answers.fileno(), False)
         try:
-            operator = Operator(Settings(**json.loads(sys.stdin.readline())))
+            settings = json.loads(sys.stdin.readline())
+            if token_kib := settings.pop("stand_in", None):
+                os.environ[TOKEN_KIB], replicas.ReplicaActor = str(token_kib), StandInReplica
+            operator = Operator(Settings(**settings))
             print("null", file=answers)
             for name, *arguments in map(json.loads, sys.stdin):
                 print(json.dumps(getattr(operator, name)(*arguments)), file=answers)

@@ -17,6 +17,11 @@ def _image(rng: random.Random) -> Json:
     return {"url": file.getvalue(), "detail": "low"}
 
 
+def make_document(seed: float) -> str:
+    """Long enough to be pulled, and to go to a prefill replica."""
+    return " ".join(random.Random(seed).choices(_WORDS[:10], k=400))
+
+
 def _features(rng: random.Random, text: str) -> dict[str, Json]:
     free = {"ignore_eos": True}
     return {
@@ -29,6 +34,7 @@ def _features(rng: random.Random, text: str) -> dict[str, Json]:
         "image": free | {"prompt": None, "messages": text, "images": [_image(rng)]},
         "n": free | {"n": 3},
         "context key": free | {"context_key": f"user {rng.randrange(20)}"},
+        "document": free | {"prompt": f"{make_document(rng.randrange(8))} {text}"},
         "speculative": free | {"temperature": 0, "speculative": True},
         "bulk": free | {"priority": 1},
         "final only": free | {"emit_tokens": False, "max_tokens": 300},

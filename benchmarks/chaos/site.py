@@ -72,22 +72,29 @@ class Site:
             raise BenchmarkError(f"the operator failed:\n{self._log.read_text()[-3000:]}")
         return json.loads(answer)
 
-    async def state(self, holds: Callable[[Json], Any] = lambda state: len(state["replicas"]) == 2) -> Json:
-        """`GET /v1/cluster`, once the condition holds."""
+    async def state(self, holds: Callable[[Json], Any] | None = None) -> Json:
+        """`GET /v1/cluster` with the prefill replicas apart, once the condition holds or all are up."""
         state, deadline = None, time.monotonic() + _PATIENCE_S
         while time.monotonic() < deadline:
             with suppress(UnavailableError):
-                if holds(state := await self.client.cluster()):
+                state = await self.client.cluster()
+                state["prefillers"] = [each for each in state["replicas"] if each.get("role") == "prefill"]
+                state["replicas"] = [each for each in state["replicas"] if each.get("role") != "prefill"]
+                if (holds or self._is_whole)(state):
                     return state
             await asyncio.sleep(0.1)
         raise BenchmarkError(f"the cluster did not recover within {_PATIENCE_S} s: {state}")
+
+    def _is_whole(self, state: Json) -> bool:
+        wanted = self.settings["replicas"], self.settings.get("prefill_replicas", 0)
+        return (len(state["replicas"]), len(state["prefillers"])) == wanted
 
 
 @asynccontextmanager
 async def run_site(folder: Path, storage: Storage, **settings: Any) -> AsyncIterator[Site]:
     reserved = bind(Settings(port=0), listen=False)
     relay = Relay(reserved.getsockname()[1])
-    settings |= {"port": relay.port, "replicas": 2, "redis_url": storage.url}
+    settings = {"replicas": 2} | settings | {"port": relay.port, "redis_url": storage.url}
     environment = QUIET_RAY | private_ray_environment(folder) | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[2])
 

@@ -56,7 +56,9 @@ def delay(seen: Seen, episodes: list[Episode]) -> str:
 
 
 def is_idle(state: Json) -> bool:
-    return not state["router"]["open"] and not any(each["kv_used_tokens"] for each in state["replicas"])
+    return not state["router"]["open"] and not any(
+        each["kv_used_tokens"] for each in state["replicas"] + state.get("prefillers", [])
+    )
 
 
 def summarize(streams: list[Seen], episodes: list[Episode]) -> str:

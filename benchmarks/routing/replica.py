@@ -17,10 +17,12 @@ class Cache:
         self.blocks: OrderedDict[bytes, None] = OrderedDict()
         self._num_blocks = num_blocks
 
+    def depth(self, hashes: list[bytes]) -> int:
+        return next((at for at, each in enumerate(hashes) if each not in self.blocks), len(hashes))
+
     def read(self, hashes: list[bytes]) -> tuple[int, list[bytes]]:
         """How many blocks were cached, and those that had to go."""
-        blocks, evicted = self.blocks, []
-        depth = next((at for at, each in enumerate(hashes) if each not in blocks), len(hashes))
+        blocks, evicted, depth = self.blocks, [], self.depth(hashes)
         for each in reversed(hashes):
             blocks[each] = None
             blocks.move_to_end(each)
@@ -59,10 +61,11 @@ class Replica:
     def pending_tokens(self, now: float) -> int:
         return max(round(sum(each.gap for each in self._prefills) - (now - self._now) * self._rate), 0)
 
-    def start(self, ticket: Ticket, arrived: float, now: float) -> None:
-        """`now` is not after `next_change`."""
+    def start(self, ticket: Ticket, arrived: float, now: float, num_loaded: int = 0) -> None:
+        """`now` is not after `next_change`. The tiers below have given it the first `num_loaded` blocks."""
         self._advance(now)
         depth, evicted = self.cache.read(ticket.block_hashes)
+        depth = max(depth, num_loaded)
         hit = min(depth * self._block_size, ticket.num_tokens)
         last = ticket.block_hashes[depth - 1 : depth]
         sources = (

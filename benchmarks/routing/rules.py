@@ -6,6 +6,7 @@ from operator import attrgetter
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import Ticket
 from headrace.router.policy import Policy, RoundRobin
+from headrace.router.sources import OWN, Supply
 from headrace.router.view import ReplicaView
 
 
@@ -59,13 +60,13 @@ class Dynamo(Scanning):
 
         return min(self._views, key=cost)
 
-    def open(self, ticket: Ticket, view: ReplicaView) -> ReplicaView | None:
+    def open(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> ReplicaView | None:
         self._open_blocks[view].update(ticket.block_hashes)
-        return super().open(ticket, view)
+        return super().open(ticket, view, supply)
 
-    def close(self, ticket: Ticket, view: ReplicaView) -> None:
+    def close(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> None:
         self._open_blocks[view] -= Counter(ticket.block_hashes)
-        super().close(ticket, view)
+        super().close(ticket, view, supply)
 
 
 class SGLang(Scanning):

@@ -33,6 +33,9 @@ def main() -> int:
     add("--minutes", type=options.positive(float), default=math.inf, help="of the trace, from its start")
     add("--block-size", type=int, choices=(16, TRACE_BLOCK), default=TRACE_BLOCK, help="Headrace's is 16")
     add("--scheduler", choices=SCHEDULERS, default="fifo", help="the order in which a replica reads prompts")
+    add("--host-size", type=float, default=0, help="of each replica's host tier, in device caches")
+    add("--host-speedup", type=options.positive(float), default=10, help="of a load from it, over computing")
+    add("--peer-speedup", type=float, default=0, help="the same for a pull; by default replicas do not pull")
     add("--rules", nargs="+", choices=RULES, default=list(RULES))
     args = parser.parse_args()
 
@@ -40,6 +43,8 @@ def main() -> int:
     trace = [each for each in trace if each.time - trace[0].time < 60 * args.minutes]
     arrivals = multiply(trace, max(args.replicas // 8, 1))
     setting = Setting(args.replicas, block_size=args.block_size, scheduler=args.scheduler)
+    speedups = {"host_speedup": args.host_speedup, "peer_speedup": args.peer_speedup}
+    setting = setting._replace(host_tokens=round(args.host_size * setting.cache_tokens), **speedups)
     pooled = simulate_pool(arrivals, setting)
     rows = []
     for name in args.rules:

@@ -16,7 +16,11 @@ from tests.serving import eventually
 CONFIGS = {
     "serve.yaml": (ROOT / "deploy/serve.yaml").read_text(),
     "base": yaml.safe_load(MANIFEST.read_text())["spec"]["serveConfigV2"],
-    "gpu": yaml.safe_load((ROOT / "k8s/overlays/gpu/gpu.yaml").read_text())[0]["value"],
+    **{
+        patch.stem: yaml.safe_load(patch.read_text())[0]["value"]
+        for patch in sorted(ROOT.glob("k8s/overlays/*/*.yaml"))
+        if patch.stem == patch.parent.name
+    },
 }
 
 

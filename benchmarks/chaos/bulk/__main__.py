@@ -55,6 +55,7 @@ def parse_args() -> argparse.Namespace:
 def short_requests(seed: int) -> list[Json]:
     """Most ask for several streams, and few for long ones."""
     requests = [each for each in make_requests(_DISTINCT_STREAMS, seed) if "images" not in each]
+    requests = [each for each in requests if len(each["prompt"]) < 1000]  # no documents
     rng = random.Random(seed)
     for request in requests:
         request["max_tokens"] = rng.randint(4, 16) if rng.random() < 0.95 else 60
@@ -142,7 +143,7 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
         storage = stack.enter_context(run_storage(folder, args.sentinel))
         model = str(save_byte_model(folder / "model"))
         limits = {"threads": 1, "kv_cache_tokens": 8192, "max_num_seqs": 48, "replica_timeout_s": 4}
-        settings = Settings(model=model, redis_url=storage.url, stream_ttl_s=90, **limits)
+        settings = Settings(model=model, redis_url=storage.url, stream_ttl_s=90, kv_transfer=False, **limits)
         cluster = Cluster(folder, settings)
         site = Site(folder, settings, cluster, Relay(cluster.port), storage, random.Random(args.seed))
         stack.callback(lambda: site.cluster.stop())
