@@ -63,7 +63,13 @@ async def measure(shape: dict[str, Any], args: argparse.Namespace, folder: Path)
                 busy += decoding.result()
                 first_tokens += await asyncio.gather(*arrivals)
     before, after = percentile(quiet, 99), percentile(busy, 99)
-    return [f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}×", f"{median(first_tokens):.2f}"]
+    return [
+        f"{before:.1f}",
+        f"{after:.1f}",
+        f"{after / before:.2f}×",
+        f"{max(busy):.0f}",
+        f"{median(first_tokens):.2f}",
+    ]
 
 
 def main() -> int:
@@ -78,9 +84,9 @@ def main() -> int:
         help="of the stand-in's cache; Llama 8B has 128",
     )
     add("--streams", type=options.positive(int), default=16)
-    add("--tokens", type=int, choices=range(10, 8000), metavar="N", default=800, help="of each stream")
+    add("--tokens", type=int, choices=range(10, 8000), metavar="N", default=600, help="of each stream")
     add("--prompt-tokens", type=options.positive(int), default=4000)
-    add("--interval-s", type=options.positive(float), default=1, help="between long prompts, on average")
+    add("--interval-s", type=options.positive(float), default=0.4, help="between long prompts, on average")
     add("--rounds", type=options.positive(int), default=3)
     args = parser.parse_args()
     rows = []
@@ -94,6 +100,7 @@ def main() -> int:
         "Quiet p99 gap, ms",
         "With long prompts",
         f"Ratio (target {MOST_RATIO})",
+        "Longest gap",
         "Their first token, s",
     ]
     print(report.table(header, rows))

@@ -9,13 +9,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from headrace.engine.block_pool import Changes
+from headrace.engine.tiers.background import give_way_to_kernels
 from headrace.engine.tiers.block_files import HEADER_BYTES, Key, key_of, read_block, write_block
 from headrace.engine.tiers.loads import Chunk, Content, Rows
 from headrace.engine.tiers.meter import Meter
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MOST_QUEUED = 1024  # saves. A disk that cannot keep up misses the oldest
+_PARALLEL_READS = 8
 _REST_S = 10.0  # after a write has failed
 _PAGE_BYTES = 4096  # in which a file takes its room
 
@@ -50,7 +52,8 @@ class DiskTier:
         self._stored: list[set[bytes]] = [set() for _ in copier.block_bytes]
         self._changes = Changes()  # of the first group
         self.num_bytes = 0
-        self._thread = ThreadPoolExecutor(1, "disk")
+        self._thread = ThreadPoolExecutor(1, "disk", give_way_to_kernels)
+        self._readers = ThreadPoolExecutor(_PARALLEL_READS, "disk-read")
         self._queued: deque[tuple[int, list[bytes], Read]] = deque(maxlen=_MOST_QUEUED)
         self._writer = self._thread.submit(lambda: None)
         self._rests_until = 0.0
@@ -86,13 +89,11 @@ class DiskTier:
     def read(self, group: int, hashes: list[bytes]) -> Rows:
         """Up to the first that is damaged. From there on all are dropped, and so will be written anew."""
         rows = np.empty((len(hashes), self._copier.block_bytes[group]), np.uint8)
-        for index, block_hash in enumerate(hashes):
-            if not read_block(
-                self.folder, Key(self._layout, group, block_hash), self._fingerprint, rows[index]
-            ):
-                self._drop(group, hashes[index:])
-                return rows[:index]
-        return rows
+        keys = [Key(self._layout, group, each) for each in hashes]
+        is_whole = self._readers.map(read_block, repeat(self.folder), keys, repeat(self._fingerprint), rows)
+        num_whole = [*is_whole, False].index(False)
+        self._drop(group, hashes[num_whole:])
+        return rows[:num_whole]
 
     def fetch(self, chunks: list[Chunk]) -> Generator[Content, None, None]:
         for number, chunk in enumerate(chunks):

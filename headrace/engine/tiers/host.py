@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.engine.block_pool import BlockPool
+from headrace.engine.tiers.background import give_way_to_kernels
 from headrace.engine.tiers.loads import Chunk, Content, CopyError
 from headrace.engine.tiers.meter import Meter
 
@@ -34,7 +35,7 @@ class HostTier:
     ) -> None:
         self.pools = [BlockPool(count) for count in copier.num_host_blocks]
         self._device, self._copier, self._meter, self._wake = device, copier, meter, wake
-        self._thread = ThreadPoolExecutor(1, "save")
+        self._thread = ThreadPoolExecutor(1, "save", give_way_to_kernels)
         self._saves: deque[_Save] = deque()
         self._arriving: list[set[bytes]] = [set() for _ in device]
 
