@@ -47,9 +47,11 @@ class Mailbox:
         reply = self._replies[call := secrets.token_hex(8)] = self._loop.create_future()
         try:
             is_at_work = await _send(address, "on_request", call, self.address, arguments)
+            if is_at_work is None:
+                raise UnavailableError("That peer is still starting.")
             while is_at_work and not (await asyncio.wait([reply], timeout=_PROBE_S))[0]:
                 is_at_work = await _send(address, "on_probe", call)
-            result = await asyncio.wait_for(reply, 0 if is_at_work is None else _PATIENCE_S)
+            result = await asyncio.wait_for(reply, _PATIENCE_S)
         except _FAULTS as error:
             logger.warning("%s does not answer, so its blocks are computed here: %.200r", address, error)
             raise UnavailableError(f"A peer does not answer: {type(error).__name__}.") from None

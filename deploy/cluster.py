@@ -84,6 +84,8 @@ def _prepare(settings: Settings, progress: Callable[[str], None]) -> Settings:
     preflight.check_ranks(settings)
     if settings.address:
         preflight.check_ray(settings.address)
+    else:
+        preflight.check_host_tiers(settings)
     return locate_models(settings, progress)
 
 

@@ -40,7 +40,7 @@ class Launcher:
         paths = {name: resolved(getattr(own, name), self.directory) for name in _PATHS if getattr(own, name)}
         named = own_settings(entry) | paths | {"served_model_name": own.model_name}
         if own.kv_offloading_dir:
-            named["kv_offloading_dir"] = str(self.directory / own.kv_offloading_dir)
+            named["kv_offloading_dir"] = str(self.directory / Path(own.kv_offloading_dir).expanduser())
         named["lora_modules"] = {
             name: resolved(path, self.directory) for name, path in own.lora_modules.items()
         }

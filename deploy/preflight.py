@@ -6,6 +6,7 @@ import socket
 import redis
 
 from headrace.deploy.redis_server import find_redis
+from headrace.ops.memory import host_bytes
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
 from headrace.streams.fitness import UnfitError, check_fitness
@@ -19,6 +20,19 @@ def check_ranks(settings: Settings) -> None:
         each.tensor_parallel > 1 and each.backend in ("cpu", "transformers") for each in settings.all_models()
     ):
         raise StartupError("--tensor-parallel needs the cuda or the reference back end.")
+
+
+def check_host_tiers(settings: Settings) -> None:
+    """Of an embedded cluster, whose replicas all share this machine."""
+    num_gib = sum(
+        each.kv_offloading_size * ((each.max_replicas or each.least_replicas) + each.prefill_replicas)
+        for each in settings.all_models()
+    )
+    if num_gib > (limit := host_bytes() / 2**30):
+        raise StartupError(
+            f"--kv-offloading-size is for each replica. That makes {num_gib:g} GiB, "
+            f"and this machine has {limit:.1f}."
+        )
 
 
 def check_redis(settings: Settings, may_be_away: bool = False) -> None:

@@ -215,7 +215,9 @@ class Dispatcher:
     def _unplace(self, entry: Entry, member: Member) -> None:
         del member.entries[entry.ticket.stream_id]
         member.policy.close(entry.ticket, member.view, entry.supply)
-        entry.replica, entry.previous = None, member.view if self.links.is_settled(entry) else entry.previous
+        entry.replica = None
+        if self.links.is_settled(entry):  # or else it never began there
+            entry.previous = member.view
         self.counts[entry.ticket.model].running[entry.ticket.tenant] -= 1
         self.suspects.discard(entry)
         self.links.settle(entry)

@@ -193,7 +193,7 @@ class Policy:
         depth = self._index.depth(hashes, home.bit)
         wait = home.pending_tokens + (0 if has_room else waited_s * home.tokens_per_s)
         wait += self.sources.load_cost(home, hashes, depth)
-        block_cost = MOVE_WEIGHT * self.sources.pull_cost(depth) * self._block_size
+        block_cost = MOVE_WEIGHT * self.sources.pull_cost(hashes, depth) * self._block_size
         other = self._cheapest(hashes, depth, block_cost, self._pool.by_backlog, free, wait - MOVE_COST)
         return other or (home if has_room else None)
 
@@ -217,7 +217,9 @@ class Policy:
             return self._stay_or_move(ticket, holder, free, waited_s)
         # Streams that share a prefix also share the cost of another copy, so a hot prefix spreads.
         sharers = 1 if ticket.is_bulk else index.num_sharers(holder, hashes, depth) + 1
-        block_cost = max(UNCACHED_WEIGHT / sharers, 1) * self.sources.pull_cost(depth) * self._block_size
+        block_cost = (
+            max(UNCACHED_WEIGHT / sharers, 1) * self.sources.pull_cost(hashes, depth) * self._block_size
+        )
         return self._cheapest(hashes, depth, block_cost, pool.by_load, free)
 
     def _cheapest(

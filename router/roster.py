@@ -133,7 +133,8 @@ class Roster:
 
     def lacks_weights(self, model: str) -> bool:
         """It has replicas, and none can get the present ones."""
-        states = {each.status.state for each in self.resting() if each.status.model == model}
+        resting = (each.status for each in self.resting())
+        states = {each.state for each in resting if each.model == model and each.role == "decode"}
         return states == {"without_weights"} and not self.places[model]
 
     def _enrol(self, report: Report) -> Member:

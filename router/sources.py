@@ -49,12 +49,13 @@ class Sources:
             self._pull_costs[view] = view.tier_costs["peer"]
             self._total_pull_cost += self._pull_costs[view]
 
-    def pull_cost(self, depth: int) -> float:
-        """Of each token of a prefix that a replica lacks, and another holds."""
-        if not self._givers or depth * self._block_size < LEAST_PULLED_TOKENS:
+    def pull_cost(self, hashes: list[bytes], depth: int) -> float:
+        """Of each token of another replica's prefix. What that has yet to compute cannot be pulled."""
+        num_stored = min(self._index.stored_depth(hashes, self._givers), depth) if self._givers else 0
+        if num_stored * self._block_size < LEAST_PULLED_TOKENS:
             return 1
         measured = self._total_pull_cost / len(self._pull_costs) if self._pull_costs else UNMEASURED_COST
-        return max(measured, 0.01)
+        return (num_stored * max(measured, 0.01) + depth - num_stored) / depth
 
     def load_cost(self, view: ReplicaView, hashes: list[bytes], depth: int) -> float:
         """Of bringing a prefix that it holds to its device."""
@@ -64,12 +65,14 @@ class Sources:
         return cost
 
     def choose(self, ticket: Ticket, view: ReplicaView, previous: ReplicaView | None) -> Supply:
-        """`previous` has run the stream so far, and so also has its output's blocks."""
+        """`previous` has had the stream. If it got through the prompt, it has the output's blocks too."""
         if not view.bit & self._givers:
             return OWN
-        if previous and previous is not view and previous.bit & self._givers:
-            return Supply(previous, depth=len(ticket.block_hashes))
         hashes, index, source = ticket.block_hashes, self._index, None
+        if previous and previous is not view and previous.bit & self._givers:
+            num_unread = len(hashes) - index.stored_depth(hashes, previous.bit)
+            if num_unread * self._block_size < LEAST_PULLED_TOKENS:
+                return Supply(previous, depth=len(hashes))
         # Blocks that are only expected do not count: the streams that share a new prompt all need its source.
         own, others = index.stored_depth(hashes, view.bit), self._givers & ~view.bit
         deepest = index.stored_depth(hashes, others)

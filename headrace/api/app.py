@@ -89,9 +89,8 @@ def create_app(
         await gateway.store.ping()
         records, state = await gateway.models.records(), await gateway.state()
         may_have_none = gateway.settings.scales_to_zero or records[MAIN_MODEL].state == "asleep"
-        if not (
-            state.replicas or state.resting or may_have_none
-        ):  # a resting model still needs its admin routes
+        is_resting = any(each.role == "decode" for each in state.resting)  # it still needs its admin routes
+        if not (state.replicas or is_resting or may_have_none):
             raise UnavailableError("No replica is ready.")
         return {"status": "ready"}
 

@@ -137,6 +137,8 @@ class CacheManager:
 
     def adopt(self, past: Past) -> None:
         """As if that sequence, whose blocks another replica has handed over, had just run here."""
+        if past.context in self.contexts:  # its next turn has run here meanwhile
+            return
         if past.context:
             self.contexts.keep(
                 past.context, [each.needed_at(past.hashes, past.edges) for each in self.groups]

@@ -35,7 +35,8 @@ class EngineConfig:
     enable_lora: bool = False
     max_loras: int | None = None
     max_lora_rank: int = 64
-    # These two are no settings. They are for a replica that starts after the weights were updated.
+    # The rest are no settings. The last two are for a replica that starts after the weights were updated.
+    image_processor: str = ""  # its config, on which an image's blocks depend
     weights_key: str = ""
     fingerprint: str = ""
 

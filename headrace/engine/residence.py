@@ -34,7 +34,7 @@ class Residence(Protocol):
 
     def sleep(self) -> None: ...
 
-    def wake(self) -> Passes | None: ...
+    def wake(self) -> Passes: ...
 
 
 class _Recorded(NamedTuple):
@@ -71,8 +71,9 @@ class SideBySide:
             backend.device.arena.release()
         release_free_memory()
 
-    def wake(self) -> None:
-        """Their pages come back as they are touched."""
+    def wake(self) -> Passes:
+        """Pages come back as they are touched. Every version's passes have the same cache."""
+        return self.first.passes
 
 
 @dataclass(slots=True, eq=False)

@@ -76,7 +76,7 @@ class Scheduler:
         slots, cache = self.slots, self.cache
         cache.finish_copies()
         while not cache.grow(np.minimum(slots.num_tokens + slots.num_placeholders, slots.num_to_compute)):
-            if not cache.tiers.finish_saves():  # which hold blocks for a moment
+            if not cache.tiers.await_save():  # which holds blocks for a moment
                 self.preempt()
         return self._admit() if self.waiting and slots.next_free is not None else []
 
@@ -137,10 +137,14 @@ class Scheduler:
         admitted, deferred, underway = [], [], Underway(lambda: defaultdict(list))
         for unfinished in (slots.num_first_tokens // BLOCK_SIZE > cache.num_published).nonzero()[0].tolist():
             self._note_underway(unfinished, underway)
-        while self.waiting and (slot := slots.next_free) is not None:
+        num_loading = 0  # a slot is left free for each
+        while self.waiting and (slot := slots.next_free) is not None and num_loading < slots.num_free:
             sequence = self.waiting[0]
-            prefix = self._awaited_prefixes.get(sequence)
-            if (prefix and self._is_underway(prefix)) or self._is_loading(sequence):
+            if (prefix := self._awaited_prefixes.get(sequence)) and self._is_underway(prefix):
+                deferred.append(self.waiting.popleft())
+                continue
+            if self._is_loading(sequence):
+                num_loading += 1
                 deferred.append(self.waiting.popleft())
                 continue
             if sequence in self._awaited_blocks and not cache.has_free(self._awaited_blocks[sequence]):
@@ -153,19 +157,20 @@ class Scheduler:
                 self._awaited_prefixes[sequence] = prefix
                 deferred.append(self.waiting.popleft())
                 continue
-            if load := cache.tiers.find_load(reusable, match.num_cached):
-                self._awaited_loads[sequence] = load
-                continue
             # With room for its next token, or one that was preempted for that would come straight back.
             num_blocks = -(-min(len(sequence.token_ids) + 1, sequence.num_to_compute) // BLOCK_SIZE)
-            if not cache.has_free(num_needed := cache.num_needed(hashes[: match.num_cached], num_blocks)):
+            has_room = cache.has_free(num_needed := cache.num_needed(hashes[: match.num_cached], num_blocks))
+            load = cache.tiers.find_load(reusable, match.num_cached)
+            if not load and has_room and sequence.num_failed_loads < _MOST_FAILED_LOADS:
+                load = cache.tiers.plan_load(reusable, match.num_cached, num_blocks, sequence.peer)
+            if load:
+                self._awaited_loads[sequence] = load
+                num_loading += 1
+                deferred.append(self.waiting.popleft())
+                continue
+            if not has_room:
                 self._awaited_blocks[sequence] = num_needed
                 break
-            if sequence.num_failed_loads < _MOST_FAILED_LOADS and (
-                load := cache.tiers.plan_load(reusable, match.num_cached, num_blocks, sequence.peer)
-            ):
-                self._awaited_loads[sequence] = load
-                continue
             cache.admit(slot, hashes, match, num_blocks, sequence.num_prompt_tokens, sequence.context)
             slots.occupy(self.waiting.popleft(), match.num_cached * BLOCK_SIZE)
             admitted.append(slot)

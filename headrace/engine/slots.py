@@ -57,6 +57,10 @@ class Slots:
         return self._free[-1] if self._free else None
 
     @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
     def starts(self) -> Counts:
         """The first position that no step has taken."""
         return self.num_tokens + self.num_placeholders - self.gap

@@ -59,9 +59,9 @@ class Weights:
 
     def sleep(self) -> None:
         """Frees the device. The versions stay in the host's memory, and the cache and adapters are lost."""
-        self._tell_ranks("weights.sleep")
         self.active = None
-        self._use(None)
+        self._use(None)  # first, so that no copy of blocks reaches a rank that sleeps
+        self._tell_ranks("weights.sleep")
         self._residence.sleep()
 
     def wake(self) -> None:

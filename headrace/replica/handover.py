@@ -28,7 +28,7 @@ class Handover:
         peers.methods |= {"room": self._room, "adopt": self._adopt}
 
     async def leave(self) -> None:
-        del self._peers.methods["room"], self._peers.methods["adopt"], self._peers.methods["prefill"]
+        self._peers.refused |= {"room", "adopt", "prefill"}
         self._worker.describe(is_leaving=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(LONGEST_HANDOVER_S):
@@ -97,7 +97,7 @@ class Handover:
                     await asyncio.wrap_future(load.over)
                     num_tokens += load.take_tokens()
         await self._worker.call(self._engine.cache.adopt, past)
-        if past.context:
+        if past.context and any(self._engine.tiers.reader.depth(past.hashes[:edge]) for edge in past.edges):
             self._worker.announce_adopted(past.context)
         return num_tokens
 

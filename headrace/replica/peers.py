@@ -37,6 +37,7 @@ class Peers:
     def __init__(self, engine: Engine, carrier: Carrier) -> None:
         self.carrier, self._tiers, self._groups = carrier, engine.tiers, engine.cache.groups
         self.methods: dict[str, Answer] = {"depth": self._depth, "read": self._read}
+        self.refused: set[str] = set()  # methods, once it is leaving
         self.num_reads = 0
         carrier.serve(self._answer)
 
@@ -50,7 +51,7 @@ class Peers:
         return PeerTier(self, address, [set(each.needed_at(hashes, [edge])) for each in self._groups], name)
 
     async def _answer(self, layout: bytes, method: str, *arguments: Any) -> Any:
-        if layout != self._tiers.layout or method not in self.methods:
+        if layout != self._tiers.layout or method not in self.methods.keys() - self.refused:
             raise UnavailableError("This replica lays its blocks out otherwise, or takes no such call.")
         return await self.methods[method](*arguments)
 

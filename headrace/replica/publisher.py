@@ -15,7 +15,7 @@ from headrace.engine.output import StepOutput
 from headrace.ops.batch import read_logprobs
 from headrace.protocol.cluster import Order, Report
 from headrace.replica.generation import Generation
-from headrace.replica.reporter import Load, Reporter
+from headrace.replica.reporter import Reading, Reporter
 from headrace.streams.scripts import FENCED, Write
 from headrace.streams.writer import Writer
 
@@ -52,7 +52,7 @@ class Publisher:
     def add(self, generation: Generation) -> None:
         self.post(partial(self._generations.__setitem__, generation.claim.attempt, generation))
 
-    def post_step(self, output: StepOutput, load: Load) -> None:
+    def post_step(self, output: StepOutput, load: Reading) -> None:
         """From the engine's thread. It blocks while this thread or Redis is too far behind."""
         self._num_posted += 1
         self.post(partial(self._read_step, output, load, time.monotonic()))
@@ -108,7 +108,7 @@ class Publisher:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _read_step(self, output: StepOutput, load: Load, now: float) -> None:
+    def _read_step(self, output: StepOutput, load: Reading, now: float) -> None:
         """A generation that is done takes nothing more: the engine learns of a stop a little late."""
         self._reporter.note(load)
         for sequence_id, num_cached in output.admitted.items():

@@ -30,7 +30,7 @@ class Contact(NamedTuple):
 ALONE = Contact()
 
 
-class Load(NamedTuple):
+class Reading(NamedTuple):
     status: dict[str, Any]  # fields of ReplicaStatus
     counts: dict[str, int]  # of the tally
     changes: dict[bytes, bool]  # blocks stored or evicted since the last one
@@ -46,7 +46,7 @@ class Gauge:
         self.wants_whole = False
         self._waiting_tokens, self._estimate_due = 0, 0.0
 
-    def read(self) -> Load:
+    def read(self) -> Reading:
         engine, waiting = self._engine, self._engine.scheduler.waiting
         used_tokens, kept_tokens = engine.cache.usage()
         unread, waiting_tokens = (
@@ -72,7 +72,7 @@ class Gauge:
         }
         is_whole, self.wants_whole = self.wants_whole, False
         contexts = engine.cache.contexts.keys() if is_whole else None
-        return Load(
+        return Reading(
             status,
             counts,
             engine.cache.take_changes(is_whole),
@@ -129,7 +129,7 @@ class Reporter:
         self._number = -1
         self.news: deque[tuple[News, str, int]] = deque()  # of a stream and its turn, from any thread
 
-    def note(self, load: Load) -> None:
+    def note(self, load: Reading) -> None:
         self._load = load.status
         self.tally.update(load.counts)
         if load.contexts is None:

@@ -1,6 +1,7 @@
 """Puts a replica together: the engine on its model's present weights, and all that feeds it."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from headrace.engine.config import EngineConfig
 from headrace.engine.engine import Engine
+from headrace.models.images.kinds import read_processor_config
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.protocol.registry import FIRST_WEIGHTS, ModelRecord
 from headrace.replica.adapters import ResidentAdapters
@@ -60,6 +62,10 @@ async def start_replica(
     load_encoder = partial(load_image_encoder, text=text, config=files.config)
     async with AsyncExitStack() as stack:
         folder, config = await _first_to_load(files, record, stack)
+        if text.images:
+            config = replace(
+                config, image_processor=json.dumps(read_processor_config(files.first_folder), sort_keys=True)
+            )
         encoder, engine = load_encoder(folder), make_engine(folder, config)
     preparation = Preparation(engine, text.tokenizer, text.end_token_ids, encoder)
     worker = Worker(

@@ -56,7 +56,7 @@ class Worker:
     ) -> None:
         self.follower: Follower | None = None  # in a cluster with a registry
         self.prefills: Prefills | None = None  # where replicas can reach each other
-        self._prefilling: dict[
+        self._peers_prompts: dict[
             str, tuple[Sequence, Future[int]]
         ] = {}  # for peers; the engine's thread has it
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
@@ -106,7 +106,11 @@ class Worker:
             if self.prefills:
                 await self.prefills.find_prefix(spec.id, sequence, route)
             self.post(self._start_prefill, sequence, computed)
-            return await asyncio.wrap_future(computed)
+            result: asyncio.Future[Any] = asyncio.wrap_future(computed)
+            await asyncio.wait([result, self.crashed], return_when=asyncio.FIRST_COMPLETED)
+            if not result.done():
+                raise UnavailableError("The prefill replica has failed.")
+            return computed.result()
         finally:
             self.post(self._end_prefill, name)  # before `over` lets another adapter take its number
             over.set_result(True)
@@ -244,7 +248,7 @@ class Worker:
             self._step_began = time.monotonic()
             output = self._engine.step()
             self._step_began = math.inf
-            if self._prefilling:
+            if self._peers_prompts:
                 self._finish_prefills(output)
             self._publisher.post_step(output, self._gauge.read())
 
@@ -259,19 +263,19 @@ class Worker:
     def _start_prefill(self, sequence: Sequence, computed: Future[int]) -> None:
         try:
             self._engine.add(sequence)
-            self._prefilling[sequence.id] = sequence, computed
+            self._peers_prompts[sequence.id] = sequence, computed
         except InvalidRequestError as error:
             computed.set_exception(error)
 
     def _finish_prefills(self, output: StepOutput) -> None:
         """Before the next step can give their blocks away."""
-        for name in output.finished.keys() & self._prefilling:
-            sequence, computed = self._prefilling.pop(name)
+        for name in output.finished.keys() & self._peers_prompts:
+            sequence, computed = self._peers_prompts.pop(name)
             self._engine.tiers.pin(name, self._engine.scheduler.reusable_hashes(sequence))
             computed.set_result(sequence.num_cached_tokens or 0)
 
     def _end_prefill(self, name: str) -> None:
-        if self._prefilling.pop(name, None):
+        if self._peers_prompts.pop(name, None):
             self._engine.abort(name)
 
     def _abort(self, sequence_id: str) -> None:

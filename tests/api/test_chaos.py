@@ -12,6 +12,7 @@ LEFT_OUT = (
     "poison",
     "scale_down",
     "redeploy",
+    "kill_peer",
 )  # each waits for replicas to start
 
 
@@ -27,7 +28,7 @@ def run(program, *arguments):
 @pytest.mark.parametrize(
     "faults",
     [
-        ["kill_replica", "hang_replica", "cut_callers", "cut_redis", "restart_redis"],
+        ["kill_replica", "hang_replica", "cut_callers", "cut_redis", "restart_redis", "hang_peer"],
         pytest.param([each for each in FAULTS if each not in LEFT_OUT], marks=pytest.mark.slow),
     ],
     ids=["few", "most"],
@@ -36,6 +37,7 @@ def test_streams_survive_the_faults(faults):
     arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--busy"]
     rows = run("benchmarks.chaos", *arguments, "--faults", *faults)
     assert all(int(rows[fault][4]) for fault in ("kill_replica", "hang_replica")), rows
+    assert int(rows["prefill"][2]) and int(rows["prefill"][3]), rows
 
 
 @pytest.mark.slow

@@ -8,8 +8,9 @@ import pytest
 import redis
 
 from headrace.deploy.application import app
-from headrace.deploy.preflight import check_redis
+from headrace.deploy.preflight import check_host_tiers, check_redis
 from headrace.deploy.redis_server import redis_socket, start_redis
+from headrace.ops.memory import host_bytes
 from headrace.protocol.cluster import ModelInfo, Order, ReplicaStatus, Report
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings
@@ -120,3 +121,10 @@ def test_a_redis_that_may_still_be_starting_passes_but_not_a_wrong_password(url_
     assert "have not been checked" in caplog.text
     with pytest.raises(StartupError, match="invalid username-password"):
         check_redis(Settings(redis_url=url_with().replace("hunter2", "wrong")), may_be_away=True)
+
+
+def test_host_tiers_must_fit_the_machine_together():
+    size = 0.4 * host_bytes() / 2**30
+    check_host_tiers(Settings(replicas=2, kv_offloading_size=size))
+    with pytest.raises(StartupError, match="is for each replica"):
+        check_host_tiers(Settings(replicas=2, prefill_replicas=1, kv_offloading_size=size))

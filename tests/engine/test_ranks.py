@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import threading
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 from headrace.engine.engine import Engine
 from headrace.engine.ranks import Ranks
 from headrace.engine.runner import Runner
+from headrace.engine.tiers.loads import CopyError
 from headrace.models.config import read_config
 from headrace.models.loading import check_divisible
 from headrace.protocol.errors import StartupError
@@ -22,6 +25,7 @@ from tests.engine.driving import (
     record_logits,
     run,
 )
+from tests.engine.moving import hit_tokens
 from tests.engine.updating import add_weights
 from tests.models.parity import TOLERANCE, assert_close
 from tests.models.shapes import FAMILIES, SHAPES
@@ -43,23 +47,47 @@ def sequences():
     ]
 
 
+@contextmanager
+def reading_blocks(engine):
+    """As a peer does, which may have found them just before the cache was cleared."""
+
+    def read():
+        while not has_ended:
+            with suppress(CopyError):
+                engine.runner.copier.read(0, [0])
+
+    has_ended, thread = False, threading.Thread(target=read)
+    thread.start()
+    yield
+    has_ended = True
+    thread.join()
+
+
 def run_changed(engine, folder):
     """On other weights after a sleep, and one of the sequences with an adapter."""
     with pytest.raises(StartupError, match="model_type"):
         add_weights(engine, "bad", folder / "missing")
     add_weights(engine, "new", folder / "new")
-    engine.sleep()
+    with reading_blocks(engine):
+        engine.sleep()
     engine.wake()
     install(engine.runner, folder / "adapter", 1)
     changed = sequences()
     for number, sequence in enumerate(changed):
         sequence.weights, sequence.adapter = "new", number
+        sequence.set_root_hash(b"new %d" % number)
     trace = run(record_logits(engine), *changed)
     return {f"changed {id}": torch.stack(rows) for id, rows in trace.logits.items()}
 
 
 def all_logits(engine, folder):
     logits = {id: torch.stack(rows) for id, rows in run(engine, *sequences()).logits.items()}
+    if engine.tiers.host:  # other prompts overwrite the blocks on every rank
+        engine.cache.clear()
+        run(engine, *(make_sequence(str(i), random_ids(50, 5 + i), 1) for i in range(2)))
+    again = run(engine, *sequences()).logits
+    assert not engine.tiers.host or hit_tokens(engine)["host"] >= 16
+    logits |= {f"loaded {id}": torch.stack(rows) for id, rows in again.items()}
     return logits | run_changed(engine, folder) if engine.runner.adapters else logits
 
 
@@ -76,16 +104,20 @@ def run_rank(rank, folders, meeting):
             max_num_seqs=2,
             max_num_batched_tokens=32,
             max_model_len=64,
+            kv_offloading_size=0.01,
             **lora_settings(folder),
         )
         if rank:
             with pytest.raises(TypeError):  # on the call that is none
                 Runner(folder, config, ranks).follow()
+            for thread in threading.enumerate():
+                if thread.name == "copier":
+                    thread.join()
         else:
             engine = record_logits(Engine(folder, config, ranks))
             assert engine.runner.backend.name == backend
             torch.save(all_logits(engine, folder), folder / "logits.pt")
-            ranks.broadcast(None)
+            ranks.broadcast(None, of_copies=True), ranks.broadcast(None)
     torch.distributed.destroy_process_group()  # or gloo's threads can abort the process as it exits
 
 

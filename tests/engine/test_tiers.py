@@ -114,8 +114,19 @@ def test_a_context_longer_than_the_host_tier_keeps_its_head_there(tiny_model):
     assert again.num_cached_tokens == 10 * BLOCK_SIZE
 
 
-def test_host_memory_outlasts_a_sleep(tiny_model):
-    engine = make_engine(tiny_model, backend="reference", kv_offloading_size=0.001)
+def test_a_sequence_keeps_its_turn_while_it_loads(tiny_model):
+    engine = make_engine(tiny_model, max_num_seqs=1, kv_offloading_size=0.001)
+    run(engine, make_request())
+    forget_device(engine)
+    assert list(run(engine, make_request(), make_sequence("later", [1, 2, 3])).finished) == [
+        "request",
+        "later",
+    ]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_host_memory_outlasts_a_sleep(tiny_model, backend):
+    engine = make_engine(tiny_model, backend=backend, kv_offloading_size=0.001)
     engine.add(first := make_request())
     while engine.sequences:  # its last save is still under way
         engine.step()
@@ -226,7 +237,9 @@ def test_a_damaged_or_foreign_file_is_a_miss_and_is_written_anew(tiny_model, tmp
         assert sequence.num_cached_tokens == num_cached
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8"}])
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8"}, {"image_processor": "other"}]
+)
 def test_another_model_or_format_finds_nothing(tiny_model, tmp_path, change):
     on_disk(tiny_model, tmp_path / "blocks", make_request(), dtype="int16")
     other = save_tiny_model(tmp_path / "other", **change) if "seed" in change else tiny_model
@@ -278,3 +291,5 @@ def test_settings_that_cannot_work_are_refused(tiny_model):
         make_engine(tiny_model, kv_offloading_dir=str(tiny_model / "config.json" / "blocks"))
     with pytest.raises(StartupError, match="--kv-offloading-size is more than this node's"):
         make_engine(tiny_model, kv_offloading_size=1e6)
+    with pytest.raises(StartupError, match="too small for one block"):
+        make_engine(tiny_model, kv_offloading_size=1e-9)

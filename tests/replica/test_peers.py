@@ -117,6 +117,23 @@ async def test_a_prefill_replica_computes_the_prompt_and_pulls_earlier_turns(ben
     await until(lambda: prefiller.engine.cache.is_idle and not prefiller.worker.prefills.has_pins)
 
 
+async def test_a_prefill_replica_whose_engine_fails_is_not_waited_for(bench, start):
+    decoder, prefiller = start("decoder"), start("prefiller", allowance=0)
+    generating = asyncio.create_task(generate(bench, decoder, "", "prefiller"))
+    await until(lambda: prefiller.engine.sequences)
+    prefiller.worker.crash(RuntimeError("lost its device"))
+    assert len((await generating)[0]) == 12 and prefiller.worker.crashed.exception()
+
+
+async def test_a_handover_leaves_a_contexts_later_turn_as_it_is(bench, start):
+    leaving, heir = start("leaving"), start("heir")
+    await generate(bench, leaving, prompt_ids=REQUEST["prompt_ids"][:100], context_key="chat")
+    await generate(bench, heir, context_key="chat")
+    await until(lambda: heir.engine.cache.usage() == (0, 208))
+    await leaving.leave()
+    assert heir.engine.cache.usage() == (0, 208)
+
+
 async def test_a_cancel_reaches_the_prefill_replica(bench, start):
     decoder, prefiller = start("decoder"), start("prefiller", allowance=0)
     stream_id = await bench.submit(**REQUEST)

@@ -87,13 +87,35 @@ def test_replicas_without_an_address_neither_give_nor_pull():
 
 def test_a_moved_stream_pulls_from_where_it_ran_and_a_handed_key_follows():
     cluster, keyed = Cluster(), Ticket("k", 5, [], context="chat")
-    cluster.report("old", contexts=["chat"], status={"is_leaving": True})
+    cluster.report("old", device=250, contexts=["chat"], status={"is_leaving": True})
     cluster.report("a")
     assert [each.view.id for each in cluster.roster.drained()] == ["old"]
     assert cluster.place(previous="old") == ("a", Route("old"))
     cluster.report("b")
     cluster.report("a", adopted=["chat"], status={"pending_tokens": 100})
     assert cluster.place(keyed) == ("a", Route())
+
+
+def test_a_moved_stream_that_had_not_begun_is_supplied_like_a_new_one():
+    cluster = Cluster()
+    cluster.report("old", status={"is_leaving": True})
+    cluster.report("holder", device=100, status={"is_leaving": True})
+    cluster.report("p", status={"role": "prefill"}, least_prefill_tokens=256)
+    cluster.report("new")
+    assert cluster.place(previous="old") == ("new", Route("holder", "p"))
+
+
+def test_a_prompt_that_is_still_being_computed_keeps_those_that_share_it():
+    cluster = Cluster()
+    for name in "abcd":
+        cluster.report(name, status={"tier_tokens_per_s": {"peer": 20_000}})
+    assert len({cluster.place() for _ in range(4)}) == 1
+
+
+def test_a_prefill_replica_without_weights_fails_no_stream():
+    cluster = Cluster()
+    cluster.report("p", status={"role": "prefill", "state": "without_weights"})
+    assert not cluster.roster.lacks_weights("")
 
 
 def test_long_prompts_go_to_a_prefill_replica_that_is_not_swamped():

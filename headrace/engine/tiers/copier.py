@@ -4,6 +4,7 @@ The host's side is a matrix of bytes for each group, with a row for a block: the
 for staging what goes to or comes from a disk or a peer. Ranks share that memory, and each has its columns.
 """
 
+import logging
 import mmap
 import os
 import threading
@@ -20,6 +21,8 @@ from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from headrace.engine.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 16 << 20
 _MOST_CHUNK_BLOCKS = 1024
@@ -71,6 +74,8 @@ class Copier:
             (len(group[0]) if group else most_blocks) * num_tier_bytes // max(device_bytes, 1)
             for group in self._planes
         ]
+        if num_tier_bytes and not any(self.num_host_blocks):
+            raise StartupError("--kv-offloading-size is in GiB, and too small for one block of this model.")
         shapes = [
             (own + staging, size)
             for own, staging, size in zip(
@@ -79,7 +84,12 @@ class Copier:
         ]
         sizes = [count * size for count, size in shapes]
         self._memory = torch.frombuffer(self._map(sum(sizes)), dtype=torch.uint8)
-        self._device.pin(self._memory)
+        try:
+            self._device.pin(self._memory)
+        except RuntimeError as error:
+            raise StartupError(
+                f"Host memory cannot be pinned ({error}). Lower --kv-offloading-size."
+            ) from None
         self._host = [part.view(shape) for part, shape in zip(self._memory.split(sizes), shapes, strict=True)]
 
     def host_rows(self, group: int) -> Rows:
@@ -122,14 +132,15 @@ class Copier:
             self._ranks.broadcast((group, blocks, rows, to_host), of_copies=True)
         is_done = self._copy_own(group, blocks, rows, to_host)
         if not (self._ranks.least(is_done, of_copies=True) if self._ranks else is_done):
-            raise CopyError("The device has no memory for the copy.")
+            raise CopyError("The device has failed the copy.")
 
     def _copy_own(self, group: int, blocks: list[int], rows: list[int], to_host: bool) -> bool:
         assert self._planes is not None
         own = self._host[group].chunk(self.num_ranks, dim=1)[self._rank]
         try:
             self._device.copy_blocks(self._planes[group], blocks, own, rows, to_host)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:  # as when it is out of memory. A rank must answer all the same
+            logger.warning("Blocks could not be copied: %.200s", error)
             return False
         return True
 

@@ -81,7 +81,7 @@ class DiskTier:
 
     def save(self, group: int, hashes: list[bytes], read: Read) -> None:
         """It holds nothing while it waits, so a slow disk costs the other tiers no room."""
-        self._queued.append((group, hashes[: self.num_blocks(group)], read))
+        self._queued.append((group, hashes, read))
         if not self._writer.running() and not self._writer.done():
             return  # one is about to start
         self._writer = self._thread.submit(self._write_queued)

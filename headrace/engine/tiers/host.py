@@ -52,10 +52,9 @@ class HostTier:
             yield [row for row, _ in self.pools[chunk.group].locate(chunk.hashes)]
 
     def save(self, group: int, hashes: list[bytes]) -> None:
-        """Blocks that the device has, in their sequence's order."""
+        """Blocks that the device has, in their sequence's order. It takes as many as it has room for."""
         pool, arriving = self.pools[group], self._arriving[group]
-        # A sequence that is longer than the tier keeps its head here, since a tail alone is of no use.
-        wanted = [each for each in hashes[: pool.num_blocks] if each not in arriving]
+        wanted = [each for each in hashes if each not in arriving]
         rows, new = pool.share_or_allocate(wanted)
         if not new and len(wanted) == len(hashes):
             return pool.release(rows)
@@ -69,8 +68,12 @@ class HostTier:
         is_copied.add_done_callback(lambda _: self._wake())
         self._saves.append(_Save(group, blocks, rows, written, is_copied))
 
-    def finish_saves(self, waits: bool) -> None:
-        while self._saves and (waits or self._saves[0].is_copied.done()):
+    def await_oldest_save(self) -> None:
+        self._saves[0].is_copied.result()
+        self.finish_saves()
+
+    def finish_saves(self) -> None:
+        while self._saves and self._saves[0].is_copied.done():
             save = self._saves.popleft()
             pool = self.pools[save.group]
             for row, block_hash in save.new.items() if save.is_copied.result() else ():

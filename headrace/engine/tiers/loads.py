@@ -61,8 +61,8 @@ class Load:
         self.reserved: list[int] = []  # each group's free blocks, for the rest of the sequence that waits
         self.over: Future[None] = Future()
         self.over.set_running_or_notify_cancel()
-        self.progressed_at = time.monotonic()
-        self._num_tokens = num_tokens
+        self.has_begun, self.progressed_at = False, time.monotonic()
+        self._num_planned_tokens, self._num_untaken_tokens = num_tokens, 0
         self._num_copied: list[int] = []  # blocks of each chunk so far
         self._writing = threading.Lock()
 
@@ -78,6 +78,7 @@ class Load:
 
     def copy(self, copier: "Copier", meter: Meter) -> None:
         """Up to the first block that is missing."""
+        self.progressed_at, self.has_begun = time.monotonic(), True
         for source, run in groupby(self.chunks, attrgetter("source")):
             chunks, began, num_bytes, seconds = list(run), time.perf_counter(), 0, 0.0
             try:
@@ -105,15 +106,15 @@ class Load:
                 pool.release(blocks)
             planned = max(sum(len(chunk.blocks) * block_bytes[chunk.group] for chunk in self.chunks), 1)
             for tier, num_bytes in copied.items():
-                meter.add(tier, "hit_tokens", self._num_tokens * num_bytes // planned)
+                meter.add(tier, "hit_tokens", self._num_planned_tokens * num_bytes // planned)
             if not self.is_whole:
                 meter.add(self.present_source.name, "failures")
-            self._num_tokens = self._num_tokens * copied.total() // planned
+            self._num_untaken_tokens = self._num_planned_tokens * copied.total() // planned
             self.over.set_result(None)
 
     def take_tokens(self) -> int:
         """What it has gained, for the first of those that waited for it."""
-        num_tokens, self._num_tokens = self._num_tokens, 0
+        num_tokens, self._num_untaken_tokens = self._num_untaken_tokens, 0
         return num_tokens
 
     def _write(self, copier: "Copier", chunk: Chunk, content: Content) -> int:

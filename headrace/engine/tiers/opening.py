@@ -43,7 +43,14 @@ def _layout(runner: Runner, groups: list[Group], config: EngineConfig) -> bytes:
     backend, copier = runner.backend, runner.copier
     facts = (
         (LAYOUT_VERSION, HASH_VERSION, runner.info.fingerprint),
-        (backend.name, backend.variant, backend.dtype, config.enable_lora, config.mtp),
+        (
+            backend.name,
+            backend.variant,
+            backend.dtype,
+            config.enable_lora,
+            config.mtp,
+            config.image_processor,
+        ),
         (copier.num_ranks, copier.plane_bytes, copier.chunk_blocks),
         [
             (tuple(kept), type(group).__name__)

@@ -126,24 +126,25 @@ class Tiers:
             return []
         self._woken.clear()
         if self.host:
-            self.host.finish_saves(waits=False)
-        ended = []
-        for load, copy in list(self._loads.items()):
-            if copy and copy.done():
+            self.host.finish_saves()
+        ended = [
+            load for load, copy in self._loads.items() if copy and (copy.done() or self._has_stalled(load))
+        ]
+        for load in ended:
+            copy = self._loads[load]
+            assert copy
+            if copy.done():
                 copy.result()
-            elif not copy or time.monotonic() - load.progressed_at < _STALL_S:
-                continue
             elif not copy.cancel():
                 self.meter.stalled(load.present_source.name)
             self._finish(load)
-            ended.append(load)
         return ended
 
-    def finish_saves(self) -> bool:
-        """Waits for them. False if there were none."""
+    def await_save(self) -> bool:
+        """The oldest. False if there is none."""
         if not (self.host and self.host.is_saving):
             return False
-        self.host.finish_saves(waits=True)
+        self.host.await_oldest_save()
         return True
 
     def wait(self) -> None:
@@ -162,7 +163,8 @@ class Tiers:
 
     def settle(self) -> None:
         """Lets go of every block of the device."""
-        self.finish_saves()
+        while self.await_save():
+            pass
         for load in list(self._loads):
             self._finish(load)
         for name in list(self._pins):
@@ -198,12 +200,12 @@ class Tiers:
         }
 
     def _save(self, group: int, hashes: list[bytes], first: int = 0) -> None:
-        """`first` is their index in the sequence."""
+        """`first` is their index in the sequence. One that is longer than a tier keeps its head there."""
         cached = [each for each in hashes if each in self._pools[group]]
-        if self.host and cached and first < self.host.pools[group].num_blocks:
-            self.host.save(group, cached[: self.host.pools[group].num_blocks - first] if first else cached)
-        if self.disk and cached and first < self.disk.num_blocks(group):
-            self.disk.save(group, cached[: self.disk.num_blocks(group) - first], self.reader.read_from_memory)
+        if self.host and (head := cached[: max(self.host.pools[group].num_blocks - first, 0)]):
+            self.host.save(group, head)
+        if self.disk and (head := cached[: max(self.disk.num_blocks(group) - first, 0)]):
+            self.disk.save(group, head, self.reader.read_from_memory)
 
     def _find_origins(self, hashes: list[bytes], edge: int, sources: list[Source]) -> Origins | None:
         """None if the disk has evicted one meanwhile."""
@@ -252,6 +254,11 @@ class Tiers:
                 load.held.append((self.host.pools[number], rows))
         self._loads[load] = None
         return load
+
+    def _has_stalled(self, load: Load) -> bool:
+        """One that waits for a thread has not, for as long as any other gets on."""
+        loads = [load] if load.has_begun else self._loads
+        return time.monotonic() - max(each.progressed_at for each in loads) >= _STALL_S
 
     def _finish(self, load: Load) -> None:
         del self._loads[load]

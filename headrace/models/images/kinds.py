@@ -16,15 +16,18 @@ _KINDS: dict[str, Callable[[Json, Json], ImageModel]] = {
 }
 
 
+def read_processor_config(folder: Path) -> Json:
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return nested or read_json(folder / "preprocessor_config.json")
+
+
 def read_image_model(folder: Path) -> ImageModel:
     """Raises TextOnlyError."""
     config = read_json(folder / "config.json")
     kind = _KINDS.get(str(config.get("model_type")))
     if not (kind and config.get("vision_config")):
         raise TextOnlyError("this model reads only text here")
-    processor = read_json(folder / "processor_config.json").get("image_processor")
-    processor = processor or read_json(folder / "preprocessor_config.json")
-    if not processor:
+    if not (processor := read_processor_config(folder)):
         raise TextOnlyError("this model's files lack the image processor's config, preprocessor_config.json")
     try:
         return kind(config, {name: value for name, value in processor.items() if value is not None})
