@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -28,8 +27,6 @@ from headrace.streams.store import Store
 
 if TYPE_CHECKING:
     from headrace.engine.config import EngineConfig
-
-logger = logging.getLogger(__name__)
 
 
 class ReplicaActor:
@@ -135,7 +132,10 @@ def _engine_config(settings: Settings) -> "EngineConfig":
 
     device = "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
     if ray.get_gpu_ids() and device == "cpu":
-        logger.warning("torch cannot use this replica's GPU, so it runs on the CPU. Pass --backend cpu.")
+        raise StartupError(
+            f"Ray gave this replica a GPU, and torch {torch.__version__} cannot use it. "
+            "Check that torch is a CUDA build and that the driver is new enough, or pass --backend cpu."
+        )
     stated = settings.model_dump(include=set(EngineConfig.__slots__), exclude_none=True)
     if device == "cuda":
         memory_bytes = torch.cuda.get_device_properties(0).total_memory * settings.num_gpus

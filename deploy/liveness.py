@@ -20,7 +20,7 @@ class RayWatch:
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self._node_id = ray.get_runtime_context().get_node_id()
-        self._processes = _vital_processes(self._own_node()["RayletSocketName"])
+        self._processes = vital_processes(self._own_node()["RayletSocketName"])
         self._asked_at, self._is_node_alive = math.inf, True
         threading.Thread(target=self._ask_gcs, daemon=True).start()
         threading.Thread(target=self._watch, args=(report,), daemon=True).start()
@@ -52,7 +52,7 @@ class RayWatch:
         return next(node for node in ray.nodes() if node["NodeID"] == self._node_id)
 
 
-def _vital_processes(raylet_socket: str) -> dict[str, psutil.Process]:
+def vital_processes(raylet_socket: str) -> dict[str, psutil.Process]:
     """This node's raylet, and the GCS if the driver started it."""
     found = {}
     for process in psutil.process_iter():

@@ -60,6 +60,13 @@ async def kill_node(site: Site, rng: random.Random, with_router: bool = False) -
     return _TAKEOVER_S if with_router else _MOVE_S
 
 
+async def drain_node(site: Site, rng: random.Random) -> None:
+    state = await _lead_from(site, head=True)
+    await site.order(["drain_node"])
+    await site.order(["add_node"])
+    await _replaced(site, {each["id"] for each in state["replicas"] if not _is_alive(each)})
+
+
 async def kill_routers_node(site: Site, rng: random.Random) -> float:
     return await kill_node(site, rng, with_router=True)
 
@@ -157,6 +164,6 @@ FAULTS: dict[str, Fault] = {
     for each in (
         *(kill_replica, kill_node, kill_routers_node, hang_replica, kill_router, kill_gateway, cut_callers),
         *(cut_redis, restart_redis, empty_redis, fail_over_redis, fill_redis, scale_down, redeploy, poison),
-        *(kill_peer, hang_peer, damage_disk, fill_disk),
+        *(kill_peer, hang_peer, damage_disk, fill_disk, drain_node),
     )
 }

@@ -17,7 +17,7 @@ from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 
 from benchmarks.stand_in_replica import TOKEN_KIB, StandInReplica
-from headrace.deploy import replicas
+from headrace.deploy import draining, replicas
 from headrace.deploy.application import build
 from headrace.deploy.processes import end_session
 from headrace.settings import Settings
@@ -43,6 +43,13 @@ class Operator:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._cluster.worker_nodes.remove(self._node)
+
+    def drain_node(self) -> None:
+        """As a pod's preStop hook does, before the pod is killed."""
+        node = self._node
+        draining.drain_node(self._cluster.address, node.node_id, node.raylet_socket_name, limit_s=45)
+        with suppress(psutil.NoSuchProcess):
+            self.kill_node()
 
     def head(self) -> str:
         return str(ray.get_runtime_context().get_node_id())

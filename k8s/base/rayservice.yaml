@@ -80,7 +80,7 @@ spec:
           metadata:
             labels: *labels
           spec:
-            terminationGracePeriodSeconds: 60
+            terminationGracePeriodSeconds: 150
             securityContext: *pod
             containers:
               - name: ray
@@ -92,8 +92,11 @@ spec:
                   requests: {cpu: "5", memory: 12Gi}
                   limits: {cpu: "5", memory: 12Gi}
                 securityContext: *container
+                lifecycle:
+                  preStop:
+                    exec: {command: [python, -m, headrace.deploy.draining, "120"]}
                 volumeMounts:
                   - {name: models, mountPath: /models}
             volumes:
-              - name: models # a claim with ReadWriteMany here saves each new pod its download
+              - name: models # components/shared-models replaces it
                 emptyDir: {sizeLimit: 100Gi}

@@ -12,6 +12,7 @@ LEFT_OUT = (
     "poison",
     "scale_down",
     "redeploy",
+    "drain_node",
     "kill_peer",
 )  # each waits for replicas to start
 

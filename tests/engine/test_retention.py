@@ -67,7 +67,7 @@ def test_running_states_that_do_not_fit_cost_slots_and_the_router_hears_of_it(mo
 
     slot_bytes = make_engine(models["qwen3.5"], **REFERENCE).runner.model.network.slot_bytes
     engine = engine_with(6 * slot_bytes)
-    assert Reporter(engine, "replica", "node", "", int).take(0).status.max_num_seqs == 2
+    assert Reporter(engine, "replica", "node", "", ALONE, int).take(0).status.max_num_seqs == 2
     assert run(engine, *(make_sequence(str(i), random_ids(3, i), 2) for i in range(4))).widest_step == 2
     with pytest.raises(StartupError, match="no memory for the KV cache"):
         engine_with(slot_bytes)

@@ -85,7 +85,9 @@ def test_two_ranks_give_those_logprobs_together(name):
             return summed
 
         return make_runner(
-            FOLDER / name, SimpleNamespace(rank=rank, size=2, total=total, least=int), **REFERENCE
+            FOLDER / name,
+            SimpleNamespace(rank=rank, size=2, total=total, least=int, broadcast=str),
+            **REFERENCE,
         )
 
     with ThreadPoolExecutor(2) as pool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.models.formats.rounding import quantize
-from headrace.replica.reporter import Reporter
+from headrace.replica.reporter import ALONE, Reporter
 from tests.engine.driving import make_engine
 
 METHODS = ("int8", "fp8", "int4")
@@ -17,7 +17,7 @@ def test_quantized_weights_are_another_model(tiny_model):
 
 @pytest.mark.parametrize("setting", ["quantize", "quantization"])
 def test_a_replica_reports_its_rounding(tiny_model, setting):
-    reporter = Reporter(make_engine(tiny_model, **{setting: "fp8"}), "replica", "node", "", int)
+    reporter = Reporter(make_engine(tiny_model, **{setting: "fp8"}), "replica", "node", "", ALONE, int)
     assert reporter.take(0).status.dtype == "fp8"
 
 

@@ -136,18 +136,26 @@ def test_stop_removes_it(head, url):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["Ctrl-C", "stop"])
-def test_a_serve_that_waits_borrows_the_gpu_until_it_ends(head, arguments, ending):
-    def free_gpus():
-        return float(
-            python(head, "-c", "import ray; ray.init('auto'); print(ray.available_resources().get('GPU', 0))")
-        )
+def test_a_replica_that_cannot_use_its_gpu_fails_the_start_and_gives_it_back(head, arguments):
+    done = run("serve", "--port", 0, *arguments, "--namespace", "lent", env=head.environment)
+    assert done.returncode == 1 and "Ray gave this replica a GPU, and torch" in done.stderr
+    eventually(lambda: free(head, "GPU") == 1)
 
-    with serving(*arguments, "--namespace", "lent", env=head.environment) as (server, _):
-        assert free_gpus() == 0
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["Ctrl-C", "stop"])
+def test_a_serve_that_waits_borrows_a_core_until_it_ends(head, arguments, ending):
+    before = free(head, "CPU")
+    with serving(*arguments, "--backend", "cpu", "--namespace", "lent", env=head.environment) as (server, _):
+        assert free(head, "CPU") == before - 1
         if ending == "stop":
             assert run("stop", "--namespace", "lent", env=head.environment).returncode == 0
         else:
             server.send_signal(signal.SIGINT)
         assert server.wait(120) == 0
-    eventually(lambda: free_gpus() == 1)
+    eventually(lambda: free(head, "CPU") == before)
+
+
+def free(head, resource):
+    program = f"import ray; ray.init('auto'); print(ray.available_resources().get({resource!r}, 0))"
+    return float(python(head, "-c", program))
