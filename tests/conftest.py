@@ -1,26 +1,35 @@
+import gc
+import json
 import os
 import secrets
 import shutil
 import subprocess
 import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
 
+from headrace import Client
 from headrace.deploy.cluster import run_cluster
 from headrace.deploy.redis_server import redis_socket, start_redis
 from headrace.models.files import fetch_model
 from headrace.settings import Settings
 from headrace.streams.keys import Keyspace
-from tests.serving import MODEL
+from tests.cli.running import serving, url_in
+from tests.serving import GPT2, MARCO, MINILM, MODEL, SMOLVLM
 from tests.tiny_models import save_tiny_model
 
 FIRST_RELEASE = "1385c2e"
+_running = defaultdict(ExitStack)  # by the name of a shared cluster's fixture
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make check-cuda` is for GPUs
+os.environ["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on the other worker's core
 os.environ["TRITON_INTERPRET"] = "1"  # before any module's imports bring Triton in
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
@@ -40,8 +49,20 @@ def pytest_collection_modifyitems(items):
     """One worker runs all the tests that share a cluster, or a module's fixtures. The longest go first."""
     items.sort(key=lambda item: item.path.stem not in ("test_chaos", "test_ray_cluster", "test_manifests"))
     for item in items:
-        shared = (name for name in ("cluster", "changing") if name in item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group(next(shared, item.path.stem)))
+        item.add_marker(pytest.mark.xdist_group(_shared_cluster(item) or item.path.stem))
+    gc.freeze()  # or every full collection would walk torch, transformers and Ray
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A worker stops a shared cluster after its last test, since even an idle one takes a core's time."""
+    name = _shared_cluster(item)
+    if hasattr(item.config, "workerinput") and name and name != (nextitem and _shared_cluster(nextitem)):
+        _running[name].close()
+
+
+def _shared_cluster(item):
+    return next((name for name in ("cluster", "served", "changing") if name in item.fixturenames), None)
 
 
 @pytest.fixture(scope="session")
@@ -93,8 +114,32 @@ def keyspace(redis_url):
 def cluster(smollm):
     """Two replicas of SmolLM2-135M with a context of 1,024, on an embedded Ray and Redis."""
     settings = Settings(model=str(smollm), served_model_name=MODEL, replicas=2, port=0, max_model_len=1024)
-    with run_cluster(settings) as running:
-        yield running
+    with _running["cluster"] as stack:
+        yield stack.enter_context(run_cluster(settings))
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory, smollm):
+    """`headrace serve` with two gateways, and a model of each other kind.
+
+    SmolVLM has a draft model, and spare tokens named <think> and </think>. GPT-2 runs on the fallback.
+    """
+    folder = tmp_path_factory.mktemp("tokenizer")
+    for file in fetch_model(SMOLVLM).glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    file = folder / "tokenizer.json"
+    renamed = file.read_text().replace("<|reserved_special_token_0|>", "<think>")
+    file.write_text(renamed.replace("<|reserved_special_token_1|>", "</think>"))
+    draft = save_tiny_model(tmp_path_factory.mktemp("draft"), vocab_size=49152)
+    shutil.copy(smollm / "tokenizer.json", draft)
+    flags = [SMOLVLM, "--tokenizer", file, "--draft-model", draft, "--allowed-media-domains", "127.0.0.1"]
+    flags += ["--models", json.dumps([{"model": GPT2}]), "--gateways", 2]
+    flags += ["--embedding-model", MINILM, "--rerank-model", MARCO]
+    with _running["served"] as stack:
+        process, output = stack.enter_context(serving(*flags))
+        yield SimpleNamespace(
+            process=process, output=output, client=stack.enter_context(Client(url_in(output)))
+        )
 
 
 @pytest.fixture

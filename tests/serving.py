@@ -12,6 +12,8 @@ from headrace.protocol.spec import StreamSpec
 
 MODEL = "smollm"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
+MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ADMIN_ROUTES = [
     ("POST", "/v1/load_lora_adapter"),
     ("POST", "/v1/unload_lora_adapter"),

@@ -26,15 +26,8 @@ def run(program, *arguments):
 
 
 @pytest.mark.timeout(800)
-@pytest.mark.parametrize(
-    "faults",
-    [
-        ["kill_replica", "hang_replica", "cut_callers", "cut_redis", "restart_redis", "hang_peer"],
-        pytest.param([each for each in FAULTS if each not in LEFT_OUT], marks=pytest.mark.slow),
-    ],
-    ids=["few", "most"],
-)
-def test_streams_survive_the_faults(faults):
+def test_streams_survive_the_faults():
+    faults = [each for each in FAULTS if each not in LEFT_OUT]
     arguments = ["--streams", "60", "--rounds", "1", "--replica-timeout-s", "4", "--busy"]
     rows = run("benchmarks.chaos", *arguments, "--faults", *faults)
     assert all(int(rows[fault][4]) for fault in ("kill_replica", "hang_replica")), rows

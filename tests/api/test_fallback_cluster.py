@@ -12,37 +12,37 @@ import headrace
 from headrace.models.files import fetch_model
 from tests.api.batches.sdk import responses, submit
 from tests.manual import examples
-from tests.serving import eventually
+from tests.serving import GPT2, MARCO, MINILM, SMOLVLM, eventually
 
-pytestmark = pytest.mark.slow
-GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
-MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "What feeds a water wheel?"
 TEXTS = ["A headrace feeds a water wheel.", "Café!", "word " * 200]
 
 
-@pytest.fixture(scope="module")
-def client():
-    with headrace.local(GPT2, embedding_model=MINILM, rerank_model=MARCO) as client:
-        yield client
+@pytest.fixture
+def client(served):
+    return served.client
 
 
 def test_distilgpt2_writes_what_transformers_does(client):
     prompt = client.tokenize(
-        "The mill stood by the river, and every morning the miller went down to the water to"
+        "The mill stood by the river, and every morning the miller went down to the water to", model=GPT2
     )
     model = AutoModelForCausalLM.from_pretrained(fetch_model(GPT2))
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[
         0, len(prompt) :
     ].tolist()
-    cold, warm = (client.generate(prompt, temperature=0, max_tokens=12) for _ in range(2))
+    cold, warm = (client.generate(prompt, model=GPT2, temperature=0, max_tokens=12) for _ in range(2))
     assert cold.token_ids == warm.token_ids == expected and warm.usage.cached_tokens == 16
-    assert client.cluster()["replicas"][0]["backend"] == "transformers"
+    assert [each["backend"] for each in client.cluster()["replicas"] if each["model"] == GPT2] == [
+        "transformers"
+    ]
 
 
 def test_chat_falls_back_on_chatml(client):
-    assert client.apply_template("Hi") == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    assert client.chat("Hi", regex="yes|no").text in ("yes", "no")
+    assert (
+        client.apply_template("Hi", model=GPT2) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert client.chat("Hi", model=GPT2, regex="yes|no").text in ("yes", "no")
 
 
 @torch.no_grad()
@@ -60,7 +60,7 @@ def test_sizes_and_formats(client):
             other.embeddings.create(model=MINILM, input=TEXTS[:2], dimensions=32, **form)
             for form in ({}, {"encoding_format": "float"})
         )
-        assert [model.id for model in other.models.list()] == [GPT2, MINILM, MARCO]
+        assert [model.id for model in other.models.list()] == [SMOLVLM, GPT2, MINILM, MARCO]
     assert packed.data == plain.data and packed.usage.prompt_tokens == 14
     assert len(plain.data[1].embedding) == 32 and math.hypot(*plain.data[1].embedding) == pytest.approx(1)
 
@@ -119,6 +119,7 @@ def test_every_route_gives_the_cross_encoders_scores(post):
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (404, "model")
 
 
+@pytest.mark.slow
 def test_coheres_clients(client):
     cohere = pytest.importorskip("cohere")
     first = cohere.Client("none", base_url=client.address).rerank(

@@ -174,7 +174,6 @@ def test_a_request_field_among_the_stream_options_is_refused(http):
     assert reply.status_code == 400 and "min_confidence" in reply.text
 
 
-@pytest.mark.slow
 def test_it_answers_503_while_its_replica_restarts_and_the_open_stream_goes_on(client, http):
     eventually(lambda: is_idle(client))
     expected = client.generate("The sea", **ENDLESS)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -12,30 +11,17 @@ import openai
 import pytest
 
 import headrace
-from headrace.models.files import fetch_model
 from tests.manual import examples
 from tests.serving import SMOLVLM, eventually, image_file, user
-from tests.tiny_models import save_tiny_model
 
-pytestmark = pytest.mark.slow
 THINK, END_THINK = 49191, 49192
 RED, BLUE = ({"url": image_file(colour), "detail": "low"} for colour in ("red", "blue"))
 QUESTION = {"messages": "What colour is this image? Answer in one word.", "temperature": 0, "max_tokens": 8}
 
 
-@pytest.fixture(scope="module")
-def client(tmp_path_factory, smollm):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    for file in fetch_model(SMOLVLM).glob("tokenizer*.json"):
-        shutil.copy(file, folder)
-    file = folder / "tokenizer.json"
-    renamed = file.read_text().replace("<|reserved_special_token_0|>", "<think>")
-    file.write_text(renamed.replace("<|reserved_special_token_1|>", "</think>"))
-    draft = save_tiny_model(tmp_path_factory.mktemp("draft"), vocab_size=49152)
-    shutil.copy(smollm / "tokenizer.json", draft)
-    settings = {"tokenizer": str(file), "draft_model": str(draft), "allowed_media_domains": "127.0.0.1"}
-    with headrace.local(SMOLVLM, **settings) as client:
-        yield client
+@pytest.fixture
+def client(served):
+    return served.client
 
 
 @pytest.fixture
@@ -63,7 +49,7 @@ def site(tmp_path):
 
 
 def counter(client, name):
-    return client.cluster()["replicas"][0][name]
+    return next(each[name] for each in client.cluster()["replicas"] if each["model"] == SMOLVLM)
 
 
 def test_each_image_gets_its_own_answer_and_is_encoded_once(client):
@@ -90,6 +76,7 @@ def test_content_parts_a_listed_host_and_a_raw_prompt(client, other, site):
     assert client.generate(prompt, images=[RED], temperature=0, max_tokens=8).text == expected
 
 
+@pytest.mark.slow
 def test_an_image_in_tiles(client):
     result = client.chat(**QUESTION, images=[image_file("green", (400, 90))])
     assert "green" in result.text.lower() and 5 * 64 < result.usage.prompt_tokens < 6 * 64
@@ -155,6 +142,7 @@ def test_thinking_is_a_block_of_an_anthropic_message(client, sdk):
     assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
 
 
+@pytest.mark.slow
 def test_an_anthropic_message_has_an_image_which_is_counted(sdk, site):
     def asking(**source):
         blocks = [{"type": "image", "source": source}, {"type": "text", "text": QUESTION["messages"]}]

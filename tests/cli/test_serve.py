@@ -32,50 +32,49 @@ def each_gateways_view(url):
     return views.values()
 
 
-@pytest.mark.slow
-def test_two_gateways_serve_on_loopback_and_sigterm_drains_them_and_leaves_nothing(smollm):
-    with serving("--model", smollm, "--gateways", 2) as (server, output):
-        assert "cpu back end" in output and "slow path" not in output
-        client = Client(url := url_in(output))
-        assert client.generate("Hi", max_tokens=2).finish_reason == "length"
-        processes = psutil.Process(server.pid).children(recursive=True)
-        for connection in (each for each in connections(processes) if each.raddr):
-            address = ipaddress.ip_address(connection.raddr.ip)
-            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
-        counted = r"vllm:generation_tokens_total\S+ 2.0"
-        eventually(lambda: all(re.search(counted, metrics) for _, metrics in each_gateways_view(url)))
-        store = redis.Redis(unix_socket_path=re.search(r"-s (\S+)", output)[1], protocol=2)
-        with store, client.stream("Hi", ignore_eos=True, max_tokens=99, min_token_interval_ms=900) as stream:
-            next(stream)
-            store.client_kill_filter(_type="pubsub")  # of the gateways, only the one that relays it has one
-        failed = r'redis_errors_total{process="gateways"} [1-9]'
-        eventually(lambda: all(re.search(failed, metrics) for _, metrics in each_gateways_view(url)))
-        assert len({router for router, _ in each_gateways_view(url)}) == 1
-        with (
-            pytest.raises(StartupError, match="already in use"),
-            local(smollm, port=httpx.URL(url).port, gateways=2),
-        ):
-            pass
+def test_two_gateways_serve_on_loopback_and_sigterm_drains_them_and_leaves_nothing(served, smollm):
+    """It ends that shared cluster, whose other tests are in tests/api and so come before it."""
+    server, output = served.process, served.output
+    assert "cpu back end" in output and "slow path" not in output
+    client = Client(url := url_in(output))
+    assert client.generate("Hi", max_tokens=2).finish_reason == "length"
+    processes = psutil.Process(server.pid).children(recursive=True)
+    for connection in (each for each in connections(processes) if each.raddr):
+        address = ipaddress.ip_address(connection.raddr.ip)
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    counted = r"vllm:generation_tokens_total\S+ [1-9]"
+    eventually(lambda: all(re.search(counted, metrics) for _, metrics in each_gateways_view(url)))
+    store = redis.Redis(unix_socket_path=re.search(r"-s (\S+)", output)[1], protocol=2)
+    with store, client.stream("Hi", ignore_eos=True, max_tokens=99, min_token_interval_ms=900) as stream:
+        next(stream)
+        store.client_kill_filter(_type="pubsub")  # of the gateways, only the one that relays it has one
+    failed = r'redis_errors_total{process="gateways"} [1-9]'
+    eventually(lambda: all(re.search(failed, metrics) for _, metrics in each_gateways_view(url)))
+    assert len({router for router, _ in each_gateways_view(url)}) == 1
+    with (
+        pytest.raises(StartupError, match="already in use"),
+        local(smollm, port=httpx.URL(url).port, gateways=2),
+    ):
+        pass
 
-        paced = {"max_tokens": 12, "ignore_eos": True, "min_token_interval_ms": 250}
-        streams = client.fan_out("Hi", **paced)
-        body = paced | {"prompt": "Hi", "stream": True}
-        with streams, httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as reply:
-            server.terminate()
-            eventually(
-                lambda: all(httpx.get(f"{url}/ready", trust_env=False).status_code == 503 for _ in range(8))
-            )
-            with pytest.raises(UnavailableError, match="shutting down"):
-                client.submit("Hi")
-            assert streams.results()[0].finish_reason == "length"
-            assert sse_data(reply.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
-        assert server.wait(20) == 0  # before the limit
+    paced = {"max_tokens": 12, "ignore_eos": True, "min_token_interval_ms": 250}
+    streams = client.fan_out("Hi", **paced)
+    body = paced | {"prompt": "Hi", "stream": True}
+    with streams, httpx.stream("POST", f"{url}/v1/completions", json=body, trust_env=False) as reply:
+        server.terminate()
+        eventually(
+            lambda: all(httpx.get(f"{url}/ready", trust_env=False).status_code == 503 for _ in range(8))
+        )
+        with pytest.raises(UnavailableError, match="shutting down"):
+            client.submit("Hi")
+        assert streams.results()[0].finish_reason == "length"
+        assert sse_data(reply.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.wait(20) == 0  # before the limit
     assert len(processes) > 5 and survivors(processes) == []
     assert not Path(re.search(r"-s (\S+)", output)[1]).parent.exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_start_leaves_nothing(smollm, number):
     with serving("--model", smollm, until="Loading") as (server, _):
         processes = psutil.Process(server.pid).children(recursive=True)

@@ -98,7 +98,6 @@ def test_kernels_that_fail_their_check_are_not_used(tmp_path, cuda, monkeypatch,
 
 
 @pytest.mark.usefixtures("even_dot")
-@pytest.mark.slow
 def test_the_check_at_start_finds_logits_that_depend_on_the_batch(tmp_path, cuda, monkeypatch, caplog):
     monkeypatch.setattr(self_check, "_has_true_bits", lambda logits: True)
     settings = cuda | {"dtype": "float16", "repeatable": True}

@@ -121,7 +121,6 @@ def run_rank(rank, folders, meeting):
     torch.distributed.destroy_process_group()  # or gloo's threads can abort the process as it exits
 
 
-@pytest.mark.slow
 def test_two_ranks_give_the_logits_of_one(tmp_path):
     folders = [save_tiny_model(tmp_path / str(number), **shape) for number, (shape, _) in enumerate(CASES)]
     for folder, (shape, _) in zip(folders, CASES, strict=True):

@@ -6,7 +6,7 @@ from headrace.ops.reference.backend import ReferenceBackend
 from headrace.ops.table import FULL
 from headrace.protocol.blocks import hash_blocks
 from headrace.protocol.errors import StartupError
-from headrace.replica.reporter import Gauge, Reporter
+from headrace.replica.reporter import ALONE, Gauge, Reporter
 from tests.engine.driving import REFERENCE, Trace, generated, make_engine, make_sequence, random_ids, run
 from tests.models.shapes import SHAPES
 from tests.tiny_models import save_tiny_model

@@ -39,7 +39,6 @@ def test_every_route_refuses_an_unknown_name_with_the_known_ones(http):
         )
 
 
-@pytest.mark.slow
 def test_a_model_starts_for_its_first_request_and_scales_to_zero(client, files, http, tmp_path):
     assert not replicas_of(client, "other")
     with traffic(client):

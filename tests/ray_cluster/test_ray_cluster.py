@@ -55,7 +55,7 @@ def run_suite(head, url, redis_url, way, checkout):
 
 @pytest.mark.parametrize(
     "way",
-    ["http", "ray", *(pytest.param(each, marks=pytest.mark.slow) for each in ("auto", "ray and redis"))],
+    ["http", "ray", pytest.param("auto", marks=pytest.mark.slow), "ray and redis"],
 )
 def test_the_suite(head, url, redis_url, way):
     assert " passed" in run_suite(head, url, redis_url, way, ROOT)
@@ -74,7 +74,6 @@ def test_the_first_releases_client(head, url, redis_url, way, released):
     assert " passed" in run_suite(head, url, redis_url, way, released)
 
 
-@pytest.mark.slow
 def test_it_joins_the_programs_connection_and_leaves_it_open(head, url):
     program = f"""
 import headrace, ray
@@ -115,8 +114,13 @@ def test_the_examples(head, url):
     assert "{'country': 'Japan', 'capital': 'Tokyo'}" in python(head, "examples/ray_data.py")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("command", ["python ray_job.py IN OUT", "headrace fanout IN -o OUT --max-tokens 3"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python ray_job.py IN OUT",
+        pytest.param("headrace fanout IN -o OUT --max-tokens 3", marks=pytest.mark.slow),
+    ],
+)
 def test_a_job_runs_under_ray_job_submit(head, url, tmp_path, command):
     files = {"IN": tmp_path / "in.txt", "OUT": tmp_path / "out.jsonl"}
     files["IN"].write_text("The sea\nThe sky\n")
@@ -128,7 +132,6 @@ def test_a_job_runs_under_ray_job_submit(head, url, tmp_path, command):
     assert sorted(json.loads(line)["id"] for line in files["OUT"].read_text().splitlines()) == [1, 2]
 
 
-@pytest.mark.slow
 def test_stop_removes_it(head, url):
     assert run("stop", "--address", head.client_address, env=head.environment).returncode == 0
     assert "Cannot reach" in run("status", "--url", url).stderr
