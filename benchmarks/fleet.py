@@ -31,10 +31,10 @@ TICK_S, HEARTBEAT_TICKS = 0.01, 25
 NUM_SYSTEM_PROMPTS, SYSTEM_BLOCKS, OWN_BLOCKS = 20, 32, 32
 
 
-async def play_replicas(keyspace: Keyspace, count: int, places: int, lifetime_s: float) -> None:
+async def play_replicas(keyspace: Keyspace, count: int, num_slots: int, lifetime_s: float) -> None:
     store, model = Store(keyspace), ModelInfo("weights", 1, 1)
     statuses = [
-        ReplicaStatus(str(i), "", 0, "", "", "", 1, 1 << 20, max_num_seqs=places) for i in range(count)
+        ReplicaStatus(str(i), "", 0, "", "", "", 1, 1 << 20, max_num_seqs=num_slots) for i in range(count)
     ]
     news: defaultdict[int, defaultdict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     ends: list[tuple[float, int, str, int]] = []
@@ -69,8 +69,8 @@ async def play_replicas(keyspace: Keyspace, count: int, places: int, lifetime_s:
             await store.redis.execute_all(reports)
 
 
-def run_replicas(keyspace: Keyspace, count: int, places: int, lifetime_s: float) -> None:
-    asyncio.run(play_replicas(keyspace, count, places, lifetime_s))
+def run_replicas(keyspace: Keyspace, count: int, num_slots: int, lifetime_s: float) -> None:
+    asyncio.run(play_replicas(keyspace, count, num_slots, lifetime_s))
 
 
 class TimedPolicy(Policy):
@@ -130,7 +130,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.fleet", description=__doc__)
     add = parser.add_argument
     add("--replicas", nargs="+", type=options.positive(int), default=[8, 64, 512])
-    add("--streams", type=options.positive(int), default=40, help="open on each replica, of 64 places")
+    add("--streams", type=options.positive(int), default=40, help="open on each replica, of 64 slots")
     add("--rate", type=options.positive(float), default=1500, help="requests a second")
     add("--seconds", type=options.positive(float), default=10)
     args = parser.parse_args()

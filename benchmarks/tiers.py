@@ -59,7 +59,7 @@ def from_disk(settings: dict[str, Any], contexts: list[list[int]], tokens: Token
 
 
 def from_peer(settings: dict[str, Any], contexts: list[list[int]], tokens: Tokens, folder: Path) -> Seconds:
-    """Of two replicas with one place each, the one that holds the context is busy decoding."""
+    """Of two replicas with one slot each, the one that holds the context is busy decoding."""
     computed, pulled = [], []
     with run_cluster(Settings(**settings, replicas=2, max_num_seqs=1)) as cluster:
         client = cluster.client

@@ -41,7 +41,7 @@ class RouterActor:
         gc.freeze()
 
     async def call(self, method: str, arguments: tuple[Any, ...], *, target: str | None = None) -> Any:
-        """One of the methods below. An error is returned, since Serve would log a raised one's traceback."""
+        """Runs one of the methods below. Returns an error, since Serve would log a raised one's traceback."""
         if self._supervisor.leader != self._id:
             return Elsewhere(self._supervisor.leader)
         try:
@@ -50,6 +50,7 @@ class RouterActor:
             return error
 
     async def submit(self, requests: list[list[Ticket]]) -> list[HeadraceError | None]:
+        """Queues each request's tickets. Returns, for each request, its refusal or None."""
         return list(map(self._refusal, requests))
 
     async def withdraw(self, stream_ids: list[str]) -> None:
@@ -64,7 +65,7 @@ class RouterActor:
         self._start_replica(model)
 
     async def abort(self, model: str) -> None:
-        """Cancels its open streams."""
+        """Cancels a model's open streams."""
         stream_ids = [name for name, entry in self._dispatcher.open.items() if entry.ticket.model == model]
         for ended in await asyncio.gather(*map(self._store.cancel, stream_ids), return_exceptions=True):
             if isinstance(ended, BaseException) and not isinstance(ended, NotFoundError):
@@ -81,7 +82,7 @@ class RouterActor:
             "node": ray.get_runtime_context().get_node_id(),
             "queued": dispatcher.num_queued,
             "open": len(dispatcher.open),
-            "places": roster.places.total(),
+            "places": roster.num_slots.total(),
             "demand": round(sum(each.demand for each in loads.values()), 3),
         }
         ready, resting = ([each.status for each in members] for members in (roster.ready(), roster.resting()))

@@ -1,4 +1,4 @@
-"""Takes on the open streams that no router has: their router died, or their ticket was lost."""
+"""Adopts the open streams that no router tracks: their router died, or their ticket was lost."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _READ_AT_ONCE = 64
 class Adoption:
     def __init__(self, dispatcher: Dispatcher, store: Store) -> None:
         self._dispatcher, self._store = dispatcher, store
-        self.underway: set[str] = set()  # their leases must be renewed too
+        self.underway: set[str] = set()  # streams being adopted, whose leases must be renewed too
 
     def begin(self, orphans: list[Orphan]) -> None:
         found: list[tuple[Orphan, Member | None]] = []
@@ -39,7 +39,7 @@ class Adoption:
             self._dispatcher.tasks.spawn(self._adopt(found))
 
     async def _adopt(self, found: list[tuple[Orphan, Member | None]]) -> None:
-        """All at once and oldest first, so that places are counted and the queue keeps its order."""
+        """Admits them together, oldest first, so that slots are counted and the queue keeps its order."""
         try:
             records: list[tuple[float, int, Ticket] | None] = []
             for first in range(0, len(found), _READ_AT_ONCE):

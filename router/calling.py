@@ -18,7 +18,7 @@ _ATTEMPT_S = 3  # a router whose node has lost power closes no connection
 
 
 class RouterCaller:
-    """Every call can be repeated, and is. With `is_patient`, each outlasts a restart of the router."""
+    """Calls the leader, and retries: every call is idempotent. `is_patient` waits out a router's restart."""
 
     def __init__(self, router: DeploymentHandle, is_patient: bool = False) -> None:
         self._method, self._leader = router.call, ""

@@ -18,7 +18,7 @@ class Counts:
         return self.open.total()
 
     def count(self, ticket: Ticket, change: int) -> None:
-        """1 for a stream that opens, -1 for one that closes."""
+        """Counts a stream that opens (`change` is 1) or closes (-1)."""
         self.open[ticket.tenant, ticket.is_bulk] += change
         self.num_admitted += change > 0
         for key in (ticket.weights, ticket.adapter) if ticket.adapter else (ticket.weights,):

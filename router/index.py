@@ -28,7 +28,7 @@ def checkpoints(hashes: list[bytes], after: int = 0) -> list[bytes]:
 
 
 def last_checkpoint(hashes: list[bytes], depth: int) -> bytes:
-    """Of those within a depth of at least 1."""
+    """The last hash at which a prompt is indexed within `depth`, which is at least 1."""
     if depth < len(hashes):
         depth = CHECKPOINTS[bisect_right(CHECKPOINTS, depth) - 1]
     return hashes[depth - 1]
@@ -81,7 +81,7 @@ class _Tier(_Holders):
         self.toggle(view.bit, self._blocks.pop(view, ()))
 
     def sampled_holders(self, hashes: list[bytes], depth: int) -> int:
-        """Those that hold the next sampled block, and so all before it."""
+        """The mask of the replicas that hold the next sampled block, and so all before it."""
         sampled = next(filter(is_sampled, hashes[depth - 1 : depth - 1 + _MOST_UNSAMPLED]), None)
         return self.get(sampled) if sampled else 0
 
@@ -96,7 +96,7 @@ class PrefixIndex:
         return sum(map(len, (self._cached, self._expected, *self._below.values())))
 
     def holders(self, hashes: list[bytes], depth: int) -> int:
-        """The mask of those that hold at least `depth` blocks of the prompt, from 1 to all."""
+        """The mask of the replicas that hold the prompt's first `depth` blocks, or are computing them."""
         next_checkpoint = min(CHECKPOINTS[bisect_left(CHECKPOINTS, depth)], len(hashes))
         return self.stored_holders(hashes, depth) | self._expected.get(hashes[next_checkpoint - 1])
 
@@ -110,7 +110,7 @@ class PrefixIndex:
         return [each for each in (*parts, mask & ~sum(parts)) if each]
 
     def stored_holders(self, hashes: list[bytes], depth: int) -> int:
-        """Those that have reported the prefix, in any tier."""
+        """The mask of the replicas that have reported the prefix, in any tier."""
         mask = self._cached.get(hashes[depth - 1])
         for tier in self._below.values():
             mask |= tier.sampled_holders(hashes, depth)
@@ -121,7 +121,7 @@ class PrefixIndex:
         return _longest(self.holders, hashes, mask, at_most)
 
     def stored_depth(self, hashes: list[bytes], mask: int) -> int:
-        """The same, without what their open streams have yet to compute."""
+        """Like `depth`, but without the blocks that open streams have yet to compute."""
         return _longest(self.stored_holders, hashes, mask, None)
 
     def split_by_tier(self, hashes: list[bytes], depth: int, bit: int) -> dict[str, int]:
@@ -136,7 +136,7 @@ class PrefixIndex:
         return counts
 
     def num_sharers(self, view: ReplicaView, hashes: list[bytes], depth: int) -> int:
-        """Its open streams that have this prefix, or nearly all of it."""
+        """Counts a replica's open streams that have this prefix, or nearly all of it."""
         return self._num_streams[view].get(last_checkpoint(hashes, depth), 0)
 
     def update(self, view: ReplicaView, stored: list[bytes], evicted: list[bytes], is_whole: bool) -> None:

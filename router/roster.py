@@ -11,15 +11,17 @@ from headrace.router.policy import Policy
 from headrace.router.view import ReplicaView
 from headrace.router.waiting import Entry
 
-_SUSPENSION_S = 0.2
-_DOUBTFUL_S = 1.5  # of silence, after which a replica gets no more streams
-_DRAIN_S = 10.0  # that streams get to finish on a replica that is leaving, before they move with their blocks
-_FORGET_S = 600.0
+_SUSPENSION_S = 0.2  # a replica whose watch failed gets no streams until a report comes after this long
+_DOUBTFUL_S = 1.5  # a replica that has been silent for this long gets no more streams
+_DRAIN_S = 10.0  # streams have this long to finish on a replica that is leaving, and then move
+_FORGET_S = 600.0  # a replica is forgotten when it has been silent for this long beyond the timeout
 _USUAL_MAX_NUM_SEQS = 64
 
 
 @dataclass(slots=True, eq=False)
 class Member:
+    """A replica, as the router knows it."""
+
     view: ReplicaView
     policy: Policy  # of the replicas with its weights
     status: ReplicaStatus
@@ -34,7 +36,7 @@ class Member:
 
 
 class Roster:
-    """Time passes only through `age`, so that replicas are not blamed for a silence of Redis's."""
+    """Tracks which replicas are ready. Time passes only in `age`, so a Redis outage times none out."""
 
     def __init__(
         self, timeout_s: float, is_serving: Callable[[str], bool], make_policy: Callable[[], Policy] = Policy
@@ -42,34 +44,35 @@ class Roster:
         self.members: dict[str, Member] = {}
         self.policies: dict[str, Policy] = {}  # by fingerprint
         self.fingerprints: dict[str, str] = {}  # what each fingerprint or alias stands for
-        self.places: Counter[str] = Counter()  # by model, of the replicas that are ready
-        self._ready: dict[Policy, dict[str, int]] = {}  # each one's places, by its id
+        self.num_slots: Counter[str] = Counter()  # by model, of the replicas that are ready
+        self._ready: dict[Policy, dict[str, int]] = {}  # each ready replica's slots, by its id
         self._num_ready: Counter[str] = Counter()  # by model
         self._models: dict[str, ModelInfo] = {}
         self._max_num_seqs: dict[str, int] = {}  # by model, from its latest report
         self._timeout_s, self._is_serving, self._make_policy = timeout_s, is_serving, make_policy
 
     def models(self) -> dict[str, ModelInfo]:
-        """By key: that of the newest replica that is up, or of the last one that was."""
+        """Each model's facts by its key, from the newest replica that is up, or the last one that was."""
         self._models |= {each.status.model: each.model for each in (*self.resting(), *self.ready())}
         return self._models
 
     def forget(self, model: str) -> None:
-        """It was removed. Another may take its name."""
+        """Forgets a model that was removed, so that another can take its name."""
         for member in [each for each in self.members.values() if each.status.model == model]:
             member.silent_s = max(member.silent_s, self._timeout_s)
             self._classify(member)
         self._models.pop(model, None)
 
     def max_num_seqs(self, model: str) -> float:
-        """The mean of its replicas that are ready. While none is, that of the latest report."""
+        """The mean slots of the model's ready replicas. While none is ready, those of the latest report."""
         count = self._num_ready[model]
-        return self.places[model] / count if count else self._max_num_seqs.get(model, _USUAL_MAX_NUM_SEQS)
+        return self.num_slots[model] / count if count else self._max_num_seqs.get(model, _USUAL_MAX_NUM_SEQS)
 
     def update(self, report: Report) -> Member:
         status, is_whole = report.status, report.contexts is not None
-        member = self.members.get(status.id) or self._enrol(report)
-        member.status, member.silent_s, self._max_num_seqs[status.model] = status, 0.0, status.max_num_seqs
+        member = self.members.get(status.id) or self._enroll(report)
+        member.status, member.silent_s = status, 0.0
+        self._max_num_seqs[status.model] = status.max_num_seqs
         if member.suspended_until and time.monotonic() >= member.suspended_until:
             member.suspended_until = 0.0
         member.is_stale = not is_whole and (member.is_stale or report.number != member.next_report)
@@ -78,8 +81,15 @@ class Roster:
         def hashes(in_hex: list[str]) -> list[bytes]:
             return list(map(bytes.fromhex, in_hex)) if report.hash_version == HASH_VERSION else []
 
-        load = status.max_num_seqs + status.draining, status.pending_tokens, status.prompt_tokens_per_s
-        member.policy.update(member.view, *load, hashes(report.stored), hashes(report.evicted), is_whole)
+        member.policy.update(
+            member.view,
+            capacity=status.max_num_seqs + status.draining,
+            pending_tokens=status.pending_tokens,
+            tokens_per_s=status.prompt_tokens_per_s,
+            stored=hashes(report.stored),
+            evicted=hashes(report.evicted),
+            is_whole=is_whole,
+        )
         for tier, stored in report.stored_below.items():
             evicted = report.evicted_below.get(tier, [])
             member.policy.update_below(member.view, tier, hashes(stored), hashes(evicted), is_whole)
@@ -91,7 +101,7 @@ class Roster:
         return member
 
     def suspend(self, member: Member) -> None:
-        """Until a report that was sent from now on."""
+        """Gives a replica no streams until it has sent a new report."""
         member.suspended_until = time.monotonic() + _SUSPENSION_S
         self._classify(member)
 
@@ -105,7 +115,10 @@ class Roster:
                 del self.members[replica_id]
 
     def hung(self) -> list[Member]:
-        """Early enough for their streams to have moved by the timeout."""
+        """The replicas that have been silent for most of the timeout.
+
+        The rest is for moving their streams.
+        """
         return [each for each in self.members.values() if each.silent_s >= 0.8 * self._timeout_s]
 
     def drained(self) -> list[Member]:
@@ -119,11 +132,13 @@ class Roster:
 
     def ready(self) -> list[Member]:
         for member in self.members.values():
-            if (member.view.id in self._ready[member.policy]) != self._is_ready(member):  # Serve has news
+            was_ready = member.view.id in self._ready[member.policy]
+            if was_ready != self._is_ready(member):  # Serve has added or removed it
                 self._classify(member)
         return [each for name, each in self.members.items() if name in self._ready[each.policy]]
 
     def resting(self) -> list[Member]:
+        """The replicas that are up but take no streams, such as those that are asleep."""
         return [
             each for each in self.members.values() if each.status.state != "serving" and self._is_up(each)
         ]
@@ -132,12 +147,12 @@ class Roster:
         return [each for each in self.members.values() if self._is_prefilling(each)]
 
     def lacks_weights(self, model: str) -> bool:
-        """It has replicas, and none can get the present ones."""
+        """Whether the model has replicas, and none of them can get its present weights."""
         resting = (each.status for each in self.resting())
         states = {each.state for each in resting if each.model == model and each.role == "decode"}
-        return states == {"without_weights"} and not self.places[model]
+        return states == {"without_weights"} and not self.num_slots[model]
 
-    def _enrol(self, report: Report) -> Member:
+    def _enroll(self, report: Report) -> Member:
         status, model = report.status, report.model
         policy = self.policies.get(model.fingerprint) or self._make_policy()
         self.policies[model.fingerprint] = policy
@@ -161,16 +176,17 @@ class Roster:
         return is_heard and is_serving and not member.status.is_leaving
 
     def _classify(self, member: Member) -> None:
+        """Brings the slot counts and the policy in line with a replica's state."""
         ready, view, model = self._ready[member.policy], member.view, member.status.model
         if view.id in ready:
-            self.places[model] -= ready.pop(view.id)
+            self.num_slots[model] -= ready.pop(view.id)
             self._num_ready[model] -= 1
         if self._is_ready(member):
             ready[view.id] = member.status.max_num_seqs
-            self.places[model] += ready[view.id]
+            self.num_slots[model] += ready[view.id]
             self._num_ready[model] += 1
-        gives_blocks = bool(view.address) and member.silent_s < _DOUBTFUL_S and not member.suspended_until
-        member.policy.sources.set_roles(view, gives_blocks, gives_blocks and self._is_prefilling(member))
+        serves_blocks = bool(view.address) and member.silent_s < _DOUBTFUL_S and not member.suspended_until
+        member.policy.sources.set_roles(view, serves_blocks, serves_blocks and self._is_prefilling(member))
         if view.id in ready and member.silent_s < _DOUBTFUL_S:
             member.policy.add(view)
         else:

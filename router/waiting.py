@@ -1,4 +1,4 @@
-"""The streams that wait for a replica, and whose turn it is."""
+"""The streams that wait for a replica, and the order in which they are served."""
 
 import heapq
 import time
@@ -10,30 +10,30 @@ from operator import attrgetter
 
 from headrace.protocol.blocks import distinct_tokens
 from headrace.protocol.cluster import Ticket
-from headrace.router.sources import OWN, Supply
+from headrace.router.sources import LOCAL_PREFILL, PrefillPlan
 from headrace.router.view import ReplicaView
 
-_OLDEST_EVERY = 4  # turns, so that no priority can starve another
-_MOST_MISSES = 64  # of a tenant's streams that find no place, before a pass gives up on it
-_SAMPLE = 128  # streams
+_OLDEST_EVERY = 4  # every fourth slot goes to the oldest stream, so that no priority starves
+_MAX_MISSES = 64  # a pass skips a tenant once so many of its streams have found no replica
+_SAMPLE = 128  # the streams from which the queue's tokens are estimated
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """An open stream."""
+    """The router's record of an open stream, queued or placed."""
 
     ticket: Ticket
     turn: int = 0  # grows with each placement, so that a late assignment or report can be told from a new one
-    failures: int = 0
+    failures: int = 0  # replicas that have failed while running it
     since: float = field(default_factory=time.monotonic)
     replica: str | None = None  # where it is placed
-    tokens_at_start: int | None = None  # of a suspect's output there
-    supply: Supply = OWN  # of its prompt there
+    tokens_at_start: int | None = None  # with a poison score: its output's length early in this attempt
+    prefill_plan: PrefillPlan = LOCAL_PREFILL
     previous: ReplicaView | None = None  # where it has run before
 
 
 class Misses:
-    """The streams that have found no place in one pass."""
+    """The streams that have found no replica in one pass, so that the pass can skip similar ones."""
 
     def __init__(self) -> None:
         self.given_up: set[str] = set()  # tenants
@@ -46,21 +46,21 @@ class Misses:
     def add(self, ticket: Ticket) -> None:
         self._kinds.add(self._kind(ticket))
         self._counts[ticket.tenant] += 1
-        if self._counts[ticket.tenant] >= _MOST_MISSES:
+        if self._counts[ticket.tenant] >= _MAX_MISSES:
             self.given_up.add(ticket.tenant)
 
-    def foretell(self, ticket: Ticket) -> bool:
-        """Whether one like it has missed, so that it would fare no better."""
+    def has_similar(self, ticket: Ticket) -> bool:
+        """Whether a stream that is routed alike has missed, so that this one would miss too."""
         return self._kind(ticket) in self._kinds
 
     def _kind(self, ticket: Ticket) -> tuple[object, ...]:
-        return (
-            (ticket.suspicion,) if ticket.suspicion else (ticket.context or ticket.request_id, ticket.is_bulk)
-        )
+        if ticket.poison_score:
+            return (ticket.poison_score,)
+        return (ticket.context or ticket.request_id, ticket.is_bulk)
 
 
-class _Line:
-    """One tenant's."""
+class _TenantQueue:
+    """One tenant's waiting streams: first in, first out within each priority."""
 
     def __init__(self) -> None:
         self.by_priority: dict[int, OrderedDict[str, Entry]] = {}
@@ -76,21 +76,30 @@ class _Line:
         if not self.by_priority[ticket.priority]:
             del self.by_priority[ticket.priority]
 
-    def in_turn(self, with_bulk: bool) -> Iterator[Entry]:
-        lines = [each.values() for rank, each in sorted(self.by_priority.items()) if with_bulk or rank <= 0]
-        by_priority, by_age = chain(*lines), heapq.merge(*lines, key=attrgetter("since"))
+    def in_order(self, with_bulk: bool) -> Iterator[Entry]:
+        """Yields each stream once: by priority, except when the oldest is due."""
+        levels = [
+            entries.values()
+            for priority, entries in sorted(self.by_priority.items())
+            if with_bulk or priority <= 0
+        ]
+        by_priority, by_age = chain(*levels), heapq.merge(*levels, key=attrgetter("since"))
         seen: set[Entry] = set()
-        while entry := next(by_priority if (self.num_served + 1) % _OLDEST_EVERY else by_age, None):
+        while True:
+            is_oldest_due = (self.num_served + 1) % _OLDEST_EVERY == 0
+            entry = next(by_age if is_oldest_due else by_priority, None)
+            if entry is None:
+                return
             if entry not in seen:
                 seen.add(entry)
                 yield entry
 
 
 class Queue:
-    """The tenant with the fewest streams running goes first, and equals take turns."""
+    """One model's waiting streams. The tenant with the fewest running goes first, and equals take turns."""
 
     def __init__(self) -> None:
-        self._lines: OrderedDict[str, _Line] = OrderedDict()  # by tenant, least recently served first
+        self._by_tenant: OrderedDict[str, _TenantQueue] = OrderedDict()  # least recently served first
         self._requests: dict[str, dict[str, Entry]] = {}  # by request, then by stream
         self._count = 0
         self.model = ""  # the key of its streams' model
@@ -103,56 +112,61 @@ class Queue:
 
     @property
     def num_tokens(self) -> int:
-        """Roughly. Those beyond a sample are taken to add as much each as its second half did."""
+        """Estimates the queued prompt tokens, with a shared prefix counted once.
+
+        Each stream beyond the sample is taken to add as much as one in the sample's second half did.
+        """
         sample = [entry.ticket.block_hashes for entry in islice(self, _SAMPLE)]
         half, whole = distinct_tokens(sample[: _SAMPLE // 2]), distinct_tokens(sample)
         return whole + (whole - half) * (len(self) - len(sample)) // (_SAMPLE // 2)
 
-    def twins(self, entry: Entry) -> list[Entry]:
-        """Those with its request and its prompt."""
-        prompt, others = (
-            attrgetter("num_tokens", "block_hashes"),
-            self._requests.get(entry.ticket.request_id, {}),
-        )
-        return [each for each in others.values() if prompt(each.ticket) == prompt(entry.ticket)]
+    def siblings(self, entry: Entry) -> list[Entry]:
+        """The queued streams with the same request and prompt as `entry`: its other `n` choices."""
+        prompt_of = attrgetter("num_tokens", "block_hashes")
+        same_request = self._requests.get(entry.ticket.request_id, {}).values()
+        return [each for each in same_request if prompt_of(each.ticket) == prompt_of(entry.ticket)]
 
     def add(self, entry: Entry, first: bool = False) -> None:
         ticket = entry.ticket
         self._requests.setdefault(ticket.request_id, {})[ticket.stream_id] = entry
         self._count, self.model = self._count + 1, ticket.model
-        if ticket.tenant not in self._lines:
-            self._lines[ticket.tenant] = _Line()
-        self._lines[ticket.tenant].add(entry, first)
+        if ticket.tenant not in self._by_tenant:
+            self._by_tenant[ticket.tenant] = _TenantQueue()
+        self._by_tenant[ticket.tenant].add(entry, first)
 
     def remove(self, entry: Entry) -> bool:
+        """Returns False if the stream was not queued."""
         ticket, request = entry.ticket, self._requests.get(entry.ticket.request_id, {})
         if request.pop(ticket.stream_id, None) is None:
             return False
         self._count -= 1
         if not request:
             del self._requests[ticket.request_id]
-        self._lines[ticket.tenant].remove(ticket)
-        if not self._lines[ticket.tenant].by_priority:
-            del self._lines[ticket.tenant]
+        self._by_tenant[ticket.tenant].remove(ticket)
+        if not self._by_tenant[ticket.tenant].by_priority:
+            del self._by_tenant[ticket.tenant]
         return True
 
     def by_tenant(self) -> dict[str, Iterator[Entry]]:
-        return {tenant: line.in_turn(with_bulk=True) for tenant, line in self._lines.items()}
+        return {tenant: queue.in_order(with_bulk=True) for tenant, queue in self._by_tenant.items()}
 
-    def in_turn(self, num_running: Counter[str], with_bulk: bool, skipped: Container[str]) -> Iterator[Entry]:
-        """Each entry once. Call `served` for those that get a place, and remove them afterwards."""
-        turns = [
-            (num_running[tenant], number, tenant, line.in_turn(with_bulk))
-            for number, (tenant, line) in enumerate(self._lines.items())
+    def in_order(
+        self, num_running: Counter[str], with_bulk: bool, skipped: Container[str]
+    ) -> Iterator[Entry]:
+        """Yields each stream once. Call `served` for each that is placed, and remove those afterwards."""
+        heap = [
+            (num_running[tenant], tie_breaker, tenant, queue.in_order(with_bulk))
+            for tie_breaker, (tenant, queue) in enumerate(self._by_tenant.items())
         ]
-        heapq.heapify(turns)
-        number = len(turns)
-        while turns:
-            _, _, tenant, entries = heapq.heappop(turns)
+        heapq.heapify(heap)
+        tie_breaker = len(heap)
+        while heap:
+            _, _, tenant, entries = heapq.heappop(heap)
             if tenant not in skipped and (entry := next(entries, None)):
                 yield entry
-                heapq.heappush(turns, (num_running[tenant], number := number + 1, tenant, entries))
+                tie_breaker += 1
+                heapq.heappush(heap, (num_running[tenant], tie_breaker, tenant, entries))
 
     def served(self, entry: Entry) -> None:
-        self._lines[entry.ticket.tenant].num_served += 1
-        self._lines.move_to_end(entry.ticket.tenant)
+        self._by_tenant[entry.ticket.tenant].num_served += 1
+        self._by_tenant.move_to_end(entry.ticket.tenant)

@@ -6,7 +6,7 @@ from operator import attrgetter
 from headrace.protocol.blocks import BLOCK_SIZE
 from headrace.protocol.cluster import Ticket
 from headrace.router.policy import Policy, RoundRobin
-from headrace.router.sources import OWN, Supply
+from headrace.router.sources import LOCAL_PREFILL, PrefillPlan
 from headrace.router.view import ReplicaView
 
 
@@ -60,13 +60,15 @@ class Dynamo(Scanning):
 
         return min(self._views, key=cost)
 
-    def open(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> ReplicaView | None:
+    def open(
+        self, ticket: Ticket, view: ReplicaView, plan: PrefillPlan = LOCAL_PREFILL
+    ) -> ReplicaView | None:
         self._open_blocks[view].update(ticket.block_hashes)
-        return super().open(ticket, view, supply)
+        return super().open(ticket, view, plan)
 
-    def close(self, ticket: Ticket, view: ReplicaView, supply: Supply = OWN) -> None:
+    def close(self, ticket: Ticket, view: ReplicaView, plan: PrefillPlan = LOCAL_PREFILL) -> None:
         self._open_blocks[view] -= Counter(ticket.block_hashes)
-        super().close(ticket, view, supply)
+        super().close(ticket, view, plan)
 
 
 class SGLang(Scanning):

@@ -91,7 +91,7 @@ class _Cluster:
         rates = {"host": round(setting.host_speedup * rate), "peer": round(setting.peer_speedup * rate)}
         for view in self._views:
             policy.add(view)
-            policy.sources.set_roles(view, gives_blocks=bool(setting.peer_speedup), prefills=False)
+            policy.sources.set_roles(view, serves_blocks=bool(setting.peer_speedup), prefills=False)
             policy.sources.set_rates(view, rates)
 
     def submit(self, ticket: Ticket, now: float) -> None:
@@ -103,10 +103,10 @@ class _Cluster:
         began = time.thread_time()
         view = self._policy.choose(ticket, 0)
         assert view is not None
-        supply = self._policy.supply(ticket, view)
-        self._policy.open(ticket, view, supply)
+        plan = self._policy.plan_prefill(ticket, view)
+        self._policy.open(ticket, view, plan)
         self.outcome.decision_s.append(time.thread_time() - began)
-        self._load_or_start(ticket, int(view.id), supply.source, now)
+        self._load_or_start(ticket, int(view.id), plan.source, now)
 
     def run_until(self, end: float) -> None:
         while self._changes and self._changes[0][0] <= end:

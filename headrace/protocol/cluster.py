@@ -69,10 +69,10 @@ class ReplicaStatus:
     kv_cache_tokens: int
     running: int = 0
     queued: int = 0
-    pending_tokens: int = 0
+    pending_tokens: int = 0  # prompt tokens that wait for prefill
     unread_tokens: int = 0  # the same, with a shared prefix counted once
     waiting_tokens: int = 0  # of those, the ones that have no blocks yet
-    prompt_tokens: int = 0  # ever
+    prompt_tokens: int = 0  # since the replica started
     cached_tokens: int = 0  # of those
     kv_used_tokens: int = 0
     kv_kept_tokens: int = 0  # cached for live context keys, and not in use
@@ -130,10 +130,10 @@ class Report:
 
 
 class Route(NamedTuple):
-    """The addresses of the replicas that can spare a stream's own some of its prompt."""
+    """The addresses of the other replicas that help with a stream's prompt. Empty where none does."""
 
-    source: str = ""  # it holds a prefix
-    prefill: str = ""  # it is to compute the rest
+    source: str = ""  # holds a prefix, whose blocks can be pulled
+    prefill: str = ""  # a prefill replica, which is to compute the rest
 
 
 LOCAL = Route()
@@ -194,7 +194,7 @@ class Ticket:
     request_id: str = ""  # the same for streams that were submitted together
     priority: int = 0
     tenant: str = ""
-    suspicion: int = 0  # that it kills replicas
+    poison_score: int = 0  # above 0 once replicas have failed under it (see router/dispatcher.py)
     fingerprint: str = ""
     deadline: float = math.inf  # by `time.time()`
     home: str = ""  # the replica that ran its context's last turn, in case the router does not know the key
@@ -210,7 +210,7 @@ class Ticket:
 
 
 def make_tickets(specs: list[StreamSpec], may_wait: bool = False) -> list[Ticket]:
-    """For the streams of one request."""
+    """Makes a ticket for each stream of one request. The choices of one prompt share its block hashes."""
     tickets: list[Ticket] = []
     context = context_of(specs[0].context_key)
     for previous, spec in zip([None, *specs], specs, strict=False):
@@ -218,9 +218,23 @@ def make_tickets(specs: list[StreamSpec], may_wait: bool = False) -> list[Ticket
             root = root_hash(spec.fingerprint, spec.cache_salt, spec.weights, spec.adapter)
             is_long = 0 < spec.short_context < len(spec.prompt_ids)
             hashes = hash_blocks(long_root_hash(root) if is_long else root, spec.prompt_ids, spec.images)
-        placing = context, specs[0].id, spec.priority, spec.tenant, 0, spec.fingerprint, spec.deadline
-        served = spec.model, spec.weights, spec.adapter, may_wait
-        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing, "", *served))
+        tickets.append(
+            Ticket(
+                stream_id=spec.id,
+                num_tokens=len(spec.prompt_ids),
+                block_hashes=hashes,
+                context=context,
+                request_id=specs[0].id,
+                priority=spec.priority,
+                tenant=spec.tenant,
+                fingerprint=spec.fingerprint,
+                deadline=spec.deadline,
+                model=spec.model,
+                weights=spec.weights,
+                adapter=spec.adapter,
+                may_wait=may_wait,
+            )
+        )
     return tickets
 
 
@@ -230,7 +244,7 @@ class ModelLoad:
     queued: int = 0
     open: int = 0
     admitted: int = 0  # by this router, so far
-    places: int = 0
+    places: int = 0  # slots: the sum of `max_num_seqs` over the replicas that are ready
     demand: float = 0.0
     keys_in_use: tuple[str, ...] = ()  # of the weights and adapters that open streams have
 

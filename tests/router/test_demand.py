@@ -25,7 +25,7 @@ IDLE = ReplicaStatus("a", "n", 1, "cpu", "v", "d", 1, kv_cache_tokens=100_000, p
         ({"kv_used_tokens": 90_000}, 5, 0, 3),
         ({"kv_used_tokens": 70_000, "waiting_tokens": 20_000}, 5, 0, 3),
     ],
-    ids=["idle", "light", "places", "prefill", "backlog", "one long prompt", "cache", "waiting for blocks"],
+    ids=["idle", "light", "slots", "prefill", "backlog", "one long prompt", "cache", "waiting for blocks"],
 )
 def test_each_pressure_asks_for_replicas(load, num_open, backlog_tokens, wanted):
     assert math.ceil(demand([replace(IDLE, **load)] * 2, num_open, backlog_tokens, 10)) == wanted

@@ -7,7 +7,7 @@ from headrace.protocol.cluster import Ticket
 from headrace.protocol.errors import InvalidRequestError, QueueFullError, UnavailableError
 from headrace.protocol.spec import StreamOptions
 from headrace.router.dispatcher import MAX_ATTEMPTS
-from headrace.router.fairness import choose_swaps
+from headrace.router.fairness import choose_preemptions
 from headrace.router.waiting import Entry
 from tests.serving import make_spec, until
 
@@ -117,7 +117,7 @@ async def test_a_stream_goes_only_to_a_replica_with_its_weights(rig):
         assert (await rig.call()).replica == replica
 
 
-async def test_long_streams_give_up_places_until_the_tenants_have_equal_shares(rig):
+async def test_long_streams_give_up_slots_until_the_tenants_have_equal_shares(rig):
     await rig.start("a", capacity=6, max_queued=20)
     for _ in range(8):
         await rig.submit(tenant="greedy")
@@ -148,7 +148,7 @@ async def test_one_watch_serves_all_of_a_replicas_streams_and_is_renewed_only_wh
 
 
 async def test_an_assignment_that_is_lost_is_sent_again(rig, monkeypatch):
-    monkeypatch.setattr("headrace.router.links._REPEAT_S", 0.05)
+    monkeypatch.setattr("headrace.router.links._RESEND_S", 0.05)
     await rig.start("a")
     rig.deaf.add("a")
     stream_id = await rig.submit()
@@ -170,7 +170,7 @@ async def test_the_end_of_an_earlier_turn_frees_no_place(rig):
 
 
 async def test_a_tenant_whose_streams_find_no_place_blocks_no_other(rig, monkeypatch):
-    monkeypatch.setattr("headrace.router.waiting._MOST_MISSES", 2)
+    monkeypatch.setattr("headrace.router.waiting._MAX_MISSES", 2)
     await rig.start("a", capacity=8)
     await rig.submit(tenant="other")
     await rig.call()
@@ -195,12 +195,12 @@ async def test_a_stream_takes_the_place_that_was_freed_for_it_though_its_context
     assert await rig.submit(**sticky) == (await rig.call()).stream_id and rig.paused == [last.stream_id]
 
 
-def test_a_bulk_stream_displaces_the_bulk_of_a_tenant_that_is_not_the_richest():
+def test_a_bulk_stream_displaces_the_bulk_of_a_tenant_that_is_not_the_largest():
     def entries(tenant, count, priority):
         return [Entry(Ticket(f"{tenant}{i}", 1, [], priority=priority, tenant=tenant)) for i in range(count)]
 
-    running, (claimant,) = entries("a", 9, 0) + entries("b", 7, 1), entries("c", 1, 1)
-    assert choose_swaps({"c": iter([claimant])}, running, math.inf) == [(claimant, running[-1])]
+    running, (waiter,) = entries("a", 9, 0) + entries("b", 7, 1), entries("c", 1, 1)
+    assert choose_preemptions({"c": iter([waiter])}, running, math.inf) == [(waiter, running[-1])]
 
 
 async def test_a_new_key_goes_to_the_replica_that_ran_its_last_turn(rig):

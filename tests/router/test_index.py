@@ -35,7 +35,7 @@ class Cluster:
             context=rng.choice(["", "", str(rng.randrange(9))]),
             request_id=rng.choice(["", "a", "a", "a", "b"]),
             priority=rng.choice([0, 0, 1]),
-            suspicion=rng.choice([0] * 8 + [1, 8]),
+            poison_score=rng.choice([0] * 8 + [1, 8]),
         )
 
     def join(self):
@@ -72,11 +72,11 @@ class Cluster:
         if self.streams:
             self.policy.close(*self.streams.pop(self.rng.randrange(len(self.streams))))
 
-    def acquit(self, _):
+    def clear_poison_score(self, _):
         if self.streams:
             ticket, view = self.streams.pop()
-            self.policy.acquit(ticket, view)
-            self.streams.append((replace(ticket, suspicion=0), view))
+            self.policy.clear_poison_score(ticket, view)
+            self.streams.append((replace(ticket, poison_score=0), view))
 
     def depth(self, view, hashes):
         depths = [depth for depth, each in enumerate(hashes, 1) if each in self.cached[view]]
@@ -92,7 +92,15 @@ def test_the_index_agrees_with_a_scan(seed, count):
     rng = random.Random(seed)
     cluster = Cluster(rng, count)
     policy, pool, index = cluster.policy, cluster.policy._pool, cluster.policy._index
-    weights = {"add": 6, "remove": 2, "drop": 1, "report": 12, "open": 14, "close": 11, "acquit": 1}
+    weights = {
+        "add": 6,
+        "remove": 2,
+        "drop": 1,
+        "report": 12,
+        "open": 14,
+        "close": 11,
+        "clear_poison_score": 1,
+    }
     for _ in range(400):
         for action in rng.choices(list(weights), list(weights.values()), k=3):
             getattr(cluster, action)(rng.choice(list(cluster.cached)))
@@ -106,7 +114,7 @@ def test_the_index_agrees_with_a_scan(seed, count):
         free = [view for view in cluster.active if view.has_room(ticket)]
         mask = pool.with_room_for(ticket)
         assert mask == sum(view.bit for view in free)
-        plain = replace(ticket, request_id="", suspicion=0)
+        plain = replace(ticket, request_id="", poison_score=0)
         assert policy.has_room(ticket.is_bulk) == any(view.has_room(plain) for view in cluster.active)
         fewest_keys = min((view.num_keys for view in free), default=0)
         assert pool.by_keys.lowest(mask) == sum(view.bit for view in free if view.num_keys == fewest_keys)
@@ -123,7 +131,7 @@ def test_the_index_agrees_with_a_scan(seed, count):
 
     for view in list(cluster.cached):
         policy.drop(view)
-    assert not len(index) and not pool._at_limit and not any(pool._too_suspect)
+    assert not len(index) and not pool._at_limit and not any(pool._refusing_score)
 
 
 def test_a_long_prompt_is_placed_without_reading_most_of_its_hashes():

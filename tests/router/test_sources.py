@@ -36,9 +36,9 @@ class Cluster:
 
     def place(self, ticket=TICKET, previous=None):
         view = self.policy.choose(ticket)
-        supply = self.policy.supply(ticket, view, previous and self.roster.members[previous].view)
-        self.policy.open(ticket, view, supply)
-        return view.id, supply.route
+        plan = self.policy.plan_prefill(ticket, view, previous and self.roster.members[previous].view)
+        self.policy.open(ticket, view, plan)
+        return view.id, plan.route
 
 
 def test_a_busy_holder_is_pulled_from_if_that_is_quicker_than_waiting():

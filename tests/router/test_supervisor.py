@@ -56,7 +56,7 @@ async def test_a_lost_report_is_made_up_for(rig):
     await rig.start("a", "b", capacity=2)
     await rig.submit()
     call, orders = await rig.call(), rig.store.keyspace.orders
-    await until(lambda: rig.dispatcher.links.is_settled(rig.dispatcher.open[call.stream_id]))
+    await until(lambda: rig.dispatcher.links.is_acknowledged(rig.dispatcher.open[call.stream_id]))
     rig.numbers[call.replica] += 1
     assert Order.from_json((await rig.store.redis.blpop([orders(call.replica)], 30))[1]) == Order("report")
     rig.held.clear()
@@ -150,7 +150,7 @@ async def test_streams_move_off_a_replica_that(rig, fault, monkeypatch):
     assert rig.watches[first.replica].cancelled()
 
 
-async def test_a_suspect_that_gets_on_is_acquitted(rig):
+async def test_a_retried_stream_that_makes_progress_loses_its_poison_score(rig):
     await rig.start("a")
     stream_id = await rig.submit()
     for _ in range(3):
@@ -159,7 +159,7 @@ async def test_a_suspect_that_gets_on_is_acquitted(rig):
     entry, view = rig.dispatcher.open[stream_id], rig.dispatcher.roster.members["a"].view
     await until(lambda: entry.tokens_at_start is not None)
     Writer(rig.store.keyspace).append([write(await rig.store.claim(stream_id), 1, 16)])
-    await until(lambda: entry.failures == view.suspicion == 0)
+    await until(lambda: entry.failures == view.poison_score == 0)
 
 
 async def test_open_streams_fail_when_no_replica_comes_back(rig):
