@@ -76,7 +76,7 @@ class Settings(BaseSettings):
     max_loras: int | None = Field(None, ge=1, le=256)
     """The adapters on each replica's device at once. Default: 16, or what an eighth of the memory holds."""
     max_lora_rank: int = Field(64, ge=1, le=512)
-    """The highest rank of an adapter. Each of those places has room for it."""
+    """The highest rank of an adapter. Room for it is reserved `max_loras` times."""
     embedding_model: str | None = None
     """The model behind /v1/embeddings. Default: the served one."""
     served_embedding_model_name: str | None = None

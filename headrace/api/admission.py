@@ -1,4 +1,7 @@
-"""Turns a request into streams, or refuses it. Nothing later finds fault with a request."""
+"""Validates a request and turns it into a `StreamSpec` for each prompt and choice.
+
+All checks of a request happen here, so that the router and the replicas can trust a spec.
+"""
 
 import secrets
 import time
@@ -31,20 +34,25 @@ _OPENAI_DEFAULTS: dict[str, Any] = {"stream_partial_tokens": True, "include_timi
 Part = TypeVar("Part", SamplingParams, StreamOptions)
 
 
-def _stated(options: Options) -> dict[str, Any]:
+def _given_options(options: Options) -> dict[str, Any]:
+    """The options that were set explicitly, and not to null."""
     names = options.model_fields_set & _OPTIONS
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def _pick(kind: type[Part], values: dict[str, Any]) -> Part:
+def _from_values(kind: type[Part], values: dict[str, Any]) -> Part:
     return kind(**{name: values[name] for name in kind.__slots__ if name in values})
 
 
-def placing(request: Request | EmbeddingRequest) -> dict[str, Any]:
+def routing_fields(request: Request | EmbeddingRequest) -> dict[str, Any]:
     """The fields of a stream that decide where and when it runs."""
     key = request.context_key or request.prompt_cache_key
-    own = {"context_key": scoped(key) if key else "", "cache_salt": scoped(request.cache_salt or "")}
-    return own | {"priority": request.priority or 0, "tenant": tenant.get()}
+    return {
+        "context_key": scoped(key) if key else "",
+        "cache_salt": scoped(request.cache_salt or ""),
+        "priority": request.priority or 0,
+        "tenant": tenant.get(),
+    }
 
 
 def _model_defaults(folder: Path) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def _model_defaults(folder: Path) -> dict[str, Any]:
     if config.get("do_sample") is False:
         values["temperature"] = 0
     try:
-        return _stated(Options.model_validate(values | {"max_tokens": config.get("max_new_tokens")}))
+        return _given_options(Options.model_validate(values | {"max_tokens": config.get("max_new_tokens")}))
     except ValidationError as error:
         raise StartupError(
             f"In the model's generation_config.json, {explain(error, 'the content')[0]}"
@@ -77,31 +85,31 @@ class Admission:
         self._defaults: dict[str, Any] = _model_defaults(folder)
         if settings.mtp:
             self._defaults["speculative"] = True
-        self._defaults |= _stated(settings.override_generation_config)
+        self._defaults |= _given_options(settings.override_generation_config)
 
     async def admit(self, request: Request, size: int, model: ModelInfo) -> list[StreamSpec]:
-        """`size` is the request's, in bytes."""
-        images, size = await self._images(request, size)
-        specs, wanted = await offload(size, self._make_specs, request, images, model)
-        if wanted:
-            grammar = await self.compiler.grammar(wanted)
+        """Returns the request's streams. `size` is its body's bytes: a large one is prepared in a thread."""
+        images, size = await self._load_images(request, size)
+        specs, grammar_source = await offload(size, self._make_specs, request, images, model)
+        if grammar_source:
+            grammar = await self.compiler.grammar(grammar_source)
             specs = [replace(spec, grammar=grammar) for spec in specs]
         return specs
 
     async def count_tokens(self, request: Request, size: int, model: ModelInfo) -> int:
-        """Of its one conversation, images included."""
-        images, size = await self._images(request, size)
+        """Counts the prompt tokens of the request's one conversation, images included."""
+        images, size = await self._load_images(request, size)
         return await offload(size, self.prompts.count, request, images, model)
 
-    async def _images(self, request: Request, size: int) -> tuple[list[bytes], int]:
-        """And the request's size with them."""
-        if not (urls := self._screen(request)):
+    async def _load_images(self, request: Request, size: int) -> tuple[list[bytes], int]:
+        """Returns the request's images, and a size for `offload` that sends any with images to a thread."""
+        if not (urls := self._check_before_fetching(request)):
             return [], size
         images = await load_images(urls, self._settings.allowed_media_domains, request.num_streams)
         return images, max(size, sum(map(len, images)), INLINE_BYTES + 1)
 
-    def _screen(self, request: Request) -> list[str]:
-        """The checks that come before any image is fetched. Returns the images' URLs."""
+    def _check_before_fetching(self, request: Request) -> list[str]:
+        """Makes the checks that need no image. Returns the images' URLs."""
         if (count := request.num_streams) > MAX_STREAMS:
             raise InvalidRequestError(
                 f"The request asks for {count} streams; the most is {MAX_STREAMS}.", "n"
@@ -118,9 +126,9 @@ class Admission:
     def _make_specs(
         self, request: Request, images: list[bytes], model: ModelInfo
     ) -> tuple[list[StreamSpec], GrammarRequest | None]:
-        """The streams, and what to compile for the grammar that they still lack."""
+        """Returns the streams without their grammar, and the source from which that is to be compiled."""
         is_openai = isinstance(request, OpenAIRequest)
-        values = (_OPENAI_DEFAULTS if is_openai else {}) | self._defaults | _stated(request)
+        values = (_OPENAI_DEFAULTS if is_openai else {}) | self._defaults | _given_options(request)
         values["top_k"] = min(max(values.get("top_k", 0), 0), model.vocab_size)
         values["logprobs"] = request.num_logprobs()
         seed = values["seed"] if "seed" in values else secrets.randbits(48)
@@ -129,12 +137,14 @@ class Admission:
         if request.max_completion_tokens:
             values["max_tokens"] = request.max_completion_tokens
         stop = [values["stop"]] if isinstance(values.get("stop"), str) else values.get("stop", [])
-        is_bound = request.constraints() or request.forces_a_call
+        is_constrained = request.constraints() or request.forces_a_call
 
         specs: list[StreamSpec] = []
         for prompt in self.prompts.encode(request, images, model):
             if not specs:
-                wanted = grammar_request(request, prompt.thinking)
+                grammar_source = grammar_request(request, prompt.thinking)
+            ignores_eos = values.get("ignore_eos") and not grammar_source
+            stop_strings = stop if is_constrained else stop + prompt.stop
             first = StreamSpec(
                 id=new_stream_id(),
                 index=len(specs),
@@ -143,25 +153,31 @@ class Admission:
                 created=time.time(),
                 prompt_ids=prompt.ids,
                 max_tokens=_max_tokens(values, len(prompt.ids), model),
-                sampling=_pick(SamplingParams, values | {"seed": seed}),
-                options=_pick(StreamOptions, values),
-                eos_token_ids=[] if values.get("ignore_eos") and not wanted else self.text.end_token_ids,
+                sampling=_from_values(SamplingParams, values | {"seed": seed}),
+                options=_from_values(StreamOptions, values),
+                eos_token_ids=[] if ignores_eos else self.text.end_token_ids,
                 stop_token_ids=values.get("stop_token_ids", []),
-                stop=list(dict.fromkeys(filter(None, stop + ([] if is_bound else prompt.stop)))),
-                **placing(request),
+                stop=list(dict.fromkeys(filter(None, stop_strings))),  # without blanks or repeats
+                **routing_fields(request),
                 reply=prompt.reply,
                 images=prompt.images,
                 prompt_logprobs=request.num_prompt_logprobs(),
             )
             specs.append(first)
-            # An OpenAI reply gives the first choice's scores to the others. A native stream is read alone.
-            scored = None if is_openai else first.prompt_logprobs
+            # An OpenAI reply copies the first choice's prompt logprobs. A native stream needs its own.
+            prompt_logprobs = None if is_openai else first.prompt_logprobs
             for i in range(1, request.n or 1):
-                own = replace(first.sampling, seed=seed + i)
+                sampling = replace(first.sampling, seed=seed + i)
                 specs.append(
-                    replace(first, id=new_stream_id(), index=len(specs), sampling=own, prompt_logprobs=scored)
+                    replace(
+                        first,
+                        id=new_stream_id(),
+                        index=len(specs),
+                        sampling=sampling,
+                        prompt_logprobs=prompt_logprobs,
+                    )
                 )
-        return specs, wanted
+        return specs, grammar_source
 
 
 def _max_tokens(values: dict[str, Any], num_prompt_tokens: int, model: ModelInfo) -> int:

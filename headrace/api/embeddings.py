@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from headrace.api.admission import placing
+from headrace.api.admission import routing_fields
 from headrace.api.encoding import Encode, check_finite, check_input, cut_length, naming
 from headrace.api.gateway import Gateway
 from headrace.api.models import Model, Served
@@ -163,7 +163,7 @@ class Embeddings:
                 created=time.time(),
                 prompt_ids=each.ids,
                 max_tokens=0,
-                **placing(request),
+                **routing_fields(request),
                 pooling=pooling,
             )
             for index, each in enumerate(inputs)

@@ -1,4 +1,7 @@
-"""What a caller can do with a cluster, whatever carries the call."""
+"""The gateway's operations, which every API dialect and transport shares.
+
+A route calls `admit` to turn a request into streams, then `follow` to submit them and read their events.
+"""
 
 import asyncio
 import time
@@ -26,11 +29,11 @@ from headrace.streams.records import Kept
 from headrace.streams.registry import StoredRegistry
 from headrace.streams.store import Store
 
-_FRESH_S = 0.2  # for which a look at the registry holds. The manager waits for longer after a change
+_FRESH_S = 0.2  # how long a registry lookup is trusted. The manager waits longer than this after a change
 
 
 class Gateway:
-    """`call_router(method, *arguments)` calls the router actor. A cluster with a registry gives its id."""
+    """`call_router(method, *arguments)` calls the router actor. `cluster_id` locates the registry."""
 
     def __init__(
         self, settings: Settings, call_router: Callable[..., Awaitable[Any]], cluster_id: str = ""
@@ -55,32 +58,33 @@ class Gateway:
         return state
 
     async def places(self) -> int:
-        """The streams that all the replicas can run at once."""
+        """The number of slots of all ready replicas: the streams that they can run at once."""
         return int((await self.state()).router["places"])
 
     async def tallies(self) -> dict[str, tuple[str, dict[str, float]]]:
         return dict(await self._call_router("tallies"))
 
     async def submit(self, request: StreamRequest, size: int) -> list[str]:
-        """The ids of its streams, which outlive the call. `size` is the request's, in bytes."""
+        """Starts a request's streams, which outlive the call, and returns their ids. `size` is in bytes."""
         _, specs, tickets = await self.admit(request, size)
         ids = [spec.id for spec in specs]
         if request.idempotency_key:
             digest = blake2b(request.model_dump_json(exclude_none=True).encode()).hexdigest()
             ids = await self.store.reserve(scoped(request.idempotency_key), digest, ids)
-        if is_repeat := ids[0] != specs[0].id:  # of a submission that may not have got through
+        is_repeat = ids[0] != specs[0].id
+        if is_repeat:  # the first submission may have failed before it stored its streams
             note(id=ids[0])
             with suppress(NotFoundError):
                 if (await self.store.read(ids[0], after=0, count=1)).events:
                     return ids
             specs = [replace(spec, id=stream_id) for spec, stream_id in zip(specs, ids, strict=True)]
             tickets = await asyncio.to_thread(make_tickets, specs, tickets[0].may_wait)
-        await self._send(specs, tickets, is_repeat)
+        await self._store_and_submit(specs, tickets, is_repeat)
         return ids
 
     async def submit_kept(self, specs: list[StreamSpec], tickets: list[Ticket], kept: Kept) -> None:
-        """The stream of a background response, which outlives the call."""
-        await self._send(specs, tickets, kept=kept)
+        """Starts the stream of a background response, which outlives the call."""
+        await self._store_and_submit(specs, tickets, kept=kept)
 
     async def release(self, context_key: str) -> None:
         await self._call_router("release", context_of(scoped(context_key)))
@@ -89,8 +93,8 @@ class Gateway:
     async def follow(
         self, specs: list[StreamSpec], tickets: list[Ticket]
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Submits the streams and merges their events. Leaving cancels those that are open."""
-        sending = asyncio.create_task(self._send(specs, tickets))
+        """Submits the streams and yields their merged events. Leaving the block cancels the open ones."""
+        sending = asyncio.create_task(self._store_and_submit(specs, tickets))
         unfinished = {spec.index: spec.id for spec in specs}
         try:
             await asyncio.shield(sending)
@@ -104,17 +108,24 @@ class Gateway:
 
     async def cancel(self, stream_ids: list[str]) -> None:
         await asyncio.gather(*map(self.store.cancel, stream_ids))
-        with suppress(UnavailableError):  # a router that misses this finds them ended when their turn comes
+        with suppress(UnavailableError):  # if the router misses this, their replica finds them ended
             await self._withdraw(stream_ids)
 
     async def admit(self, request: Request, size: int) -> tuple[Served, list[StreamSpec], list[Ticket]]:
-        began, served = time.monotonic(), await self.find_serving(request.model)
-        specs = await served.model.admission.admit(request, size, await self.models.info(served.model))
-        if time.monotonic() - began > _FRESH_S:
+        """Checks and tokenizes a request.
+
+        Returns its model, its streams, and their tickets for the router.
+        """
+        began = time.monotonic()
+        served = await self.find_serving(request.model)
+        info = await self.models.info(served.model)
+        specs = await served.model.admission.admit(request, size, info)
+        if time.monotonic() - began > _FRESH_S:  # the registry may have changed meanwhile
             before, served = served.model, await self.find_serving(request.model)
             if served.model is not before:
                 raise UnavailableError("The model has just changed. Try again.", code="model_changed")
-        return served, *await self.bind(served, specs, size)
+        specs, tickets = await self.bind(served, specs, size)
+        return served, specs, tickets
 
     async def find_serving(self, name: str | None) -> Served:
         served = await self.models.find(name)
@@ -125,12 +136,12 @@ class Gateway:
     async def bind(
         self, served: Served, specs: list[StreamSpec], size: int
     ) -> tuple[list[StreamSpec], list[Ticket]]:
-        """Gives new streams the weights and the adapter that they will end on."""
+        """Pins new streams to the present weights and their adapter, and makes their tickets."""
         if served.revision:
-            record, version = served.record, served.record.weight_version if self.settings.admin_key else ""
+            version = served.record.weight_version if self.settings.admin_key else ""
             keys: dict[str, Any] = {
                 "model": served.model.key,
-                "weights": record.weights,
+                "weights": served.record.weights,
                 "adapter": served.adapter,
             }
             specs = [
@@ -138,13 +149,14 @@ class Gateway:
             ]
         return specs, await offload(size, make_tickets, specs, served.model.settings.scales_to_zero)
 
-    async def _send(
+    async def _store_and_submit(
         self,
         specs: list[StreamSpec],
         tickets: list[Ticket],
         is_repeat: bool = False,
         kept: Kept | None = None,
     ) -> None:
+        """Stores the streams in Redis, then sends the router their tickets. A refusal deletes them again."""
         note(id=specs[0].id, streams=len(specs), prompt_tokens=sum(len(spec.prompt_ids) for spec in specs))
         are_new = await self.store.create(specs, kept)
         try:
@@ -153,7 +165,7 @@ class Gateway:
             if refusal.code == "model_changed":
                 self.models.forget_info(specs[0].model)
             if are_new or not is_repeat:
-                with suppress(UnavailableError):  # then they are adopted, and run
+                with suppress(UnavailableError):  # then their leases run out, and a router adopts them
                     await self.store.discard([spec.id for spec in specs])
             raise
 
@@ -162,16 +174,20 @@ class Gateway:
         return [None] * len(requests)
 
     async def _abandon(self, sending: asyncio.Task[None], stream_ids: list[str]) -> None:
+        """Cancels the streams of a caller that has left, once their submission has ended."""
         await asyncio.wait([sending])
-        if isinstance(sending.exception(), UnavailableError | None):  # then too they may have been stored
+        error = sending.exception()
+        if error is None or isinstance(error, UnavailableError):  # which may also have left them stored
             with suppress(UnavailableError, NotFoundError):
                 await self.cancel(stream_ids)
 
     async def _merge(
         self, specs: list[StreamSpec], unfinished: dict[int, str]
     ) -> AsyncGenerator[Event, None]:
+        """Yields the streams' events, and removes each from `unfinished` at its last."""
         num_tokens = 0
-        async with aclosing(self._read(specs[0]) if len(specs) == 1 else self._read_all(specs)) as events:
+        events = self._read(specs[0]) if len(specs) == 1 else self._read_all(specs)
+        async with aclosing(events):
             while unfinished:
                 event = await anext(events)
                 if event.get("resumable"):

@@ -1,4 +1,4 @@
-"""Who holds which block of one group, and which blocks can be found again by their hash."""
+"""One group's blocks: their reference counts, the prefix cache's hash table, and the eviction order."""
 
 from collections import Counter, OrderedDict
 
@@ -26,7 +26,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders = [0] * num_blocks
+        self._holders = [0] * num_blocks  # reference counts
         self._generations = [0] * num_blocks  # how often each has been allocated
         self._blank = list(reversed(range(num_blocks)))  # a stack, so untouched memory is used last
         self._evictable = Queue()  # cached and unheld, least recent first
@@ -35,7 +35,7 @@ class BlockPool:
         self._keepers: Counter[bytes] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._twins: dict[int, bytes] = {}  # held blocks whose hash named another held block
+        self._duplicates: dict[int, bytes] = {}  # held blocks whose hash already names another held block
         self._changes = Changes()
 
     def __contains__(self, block_hash: object) -> bool:
@@ -77,7 +77,7 @@ class BlockPool:
         )
 
     def share(self, hashes: list[bytes]) -> list[int]:
-        """Holds their blocks. All must be cached."""
+        """Takes a reference to the block of each hash. All must be cached."""
         blocks = [self._block_of[each] for each in hashes]
         for block in blocks:
             if not self._holders[block]:
@@ -86,7 +86,7 @@ class BlockPool:
         return blocks
 
     def share_or_allocate(self, hashes: list[bytes]) -> tuple[list[int], list[int]]:
-        """Holds a block for each, for as long as there are any. Also gives the indices of the new ones."""
+        """Takes a cached or a new block for each hash, while any are free. Also returns which are new."""
         cached = [each for each in hashes if each in self._block_of]
         shared = dict(zip(cached, self.share(cached), strict=True))  # first, so that none is evicted
         blocks, new = list[int](), list[int]()
@@ -114,9 +114,10 @@ class BlockPool:
         return block
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a full, computed block findable.
+        """Adds a full, computed block to the prefix cache.
 
-        It replaces an unheld twin, which could be evicted while the blocks that follow it are still cached.
+        It replaces an unheld block with the same hash, which could be evicted while the blocks that follow it
+        are still cached.
         """
         if block_hash in self._block_of:
             self.discard(block_hash)
@@ -125,14 +126,14 @@ class BlockPool:
             self._hash_of[block] = block_hash
             self._changes.note(block_hash, stored=True)
         elif block not in self._hash_of:
-            self._twins[block] = block_hash
+            self._duplicates[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
         # Tail first: a block is useless once its parent has been evicted.
         for block in reversed(blocks):
-            if block in self._twins:
-                self.publish(block, self._twins[block])
-                del self._twins[block]
+            if block in self._duplicates:
+                self.publish(block, self._duplicates[block])
+                del self._duplicates[block]
             self._holders[block] -= 1
             assert self._holders[block] >= 0
             if self._holders[block] == 0:
@@ -142,7 +143,7 @@ class BlockPool:
                     self._blank.append(block)
 
     def discard(self, block_hash: bytes) -> None:
-        """Forgets its block, unless that is held."""
+        """Removes a hash from the cache, unless its block is held."""
         block = self._block_of.get(block_hash)
         if block is not None and not self._holders[block]:
             del self._queue_of(block)[block], self._block_of[block_hash], self._hash_of[block]
@@ -150,11 +151,11 @@ class BlockPool:
             self._blank.append(block)
 
     def demote(self, block: int) -> None:
-        """Unless it is held or kept, it is among the first to be evicted."""
+        """Makes a block one of the first to be evicted, unless it is held or kept."""
         self._move(block, self._evictable, self._demoted)
 
     def touch(self, hashes: list[bytes]) -> None:
-        """As if their blocks had just been released."""
+        """Marks these hashes' blocks as recently used."""
         for block_hash in reversed(hashes):
             for source in (self._demoted, self._evictable):
                 self._move(self._block_of.get(block_hash), source, self._evictable)
@@ -177,13 +178,9 @@ class BlockPool:
         return self._changes.take()
 
     def _queue_of(self, block: int) -> Queue:
-        return (
-            self._evictable
-            if block in self._evictable
-            else self._kept
-            if block in self._kept
-            else self._demoted
-        )
+        if block in self._evictable:
+            return self._evictable
+        return self._kept if block in self._kept else self._demoted
 
     def _move(self, block: int | None, source: Queue, to: Queue) -> None:
         if block is not None and block in source:

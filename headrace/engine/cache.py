@@ -1,4 +1,7 @@
-"""The cache manager: which blocks each slot holds, and which can be found again. Integers and hashes only."""
+"""The KV cache manager: which blocks each slot holds, and the prefix cache. Integers and hashes only.
+
+An edge is a block boundary, counted in blocks. To publish a block is to add it to the prefix cache.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,10 +27,10 @@ _SAVED_AT_ONCE = 32  # blocks of a running sequence. The rest go to the tiers be
 
 
 class Match(NamedTuple):
-    """Of a sequence's first blocks."""
+    """A prefix cache lookup, in blocks."""
 
-    num_cached: int  # every group can resume after so many
-    num_seen: int  # an earlier sequence had so many
+    num_cached: int  # the hit: every group can resume after so many
+    num_seen: int  # the prefix shared with an earlier sequence, which a window or a state may have lost
 
 
 class CacheManager:
@@ -49,14 +52,17 @@ class CacheManager:
         return all(group.pool.num_free == group.pool.num_blocks for group in self.groups)
 
     def usage(self) -> tuple[int, int]:
-        """The tokens of `capacity` in use and kept, by the fullest group. Snapshots never hold anyone up."""
+        """The tokens of `capacity` that are in use, and those kept for contexts, in the fullest group.
+
+        Snapshots do not count, since no sequence waits for one.
+        """
         pools, capacity = [group.pool for group in self.attention], self.capacity
         used = max((capacity - capacity * pool.num_free // pool.num_blocks for pool in pools), default=0)
         kept = max((capacity * pool.num_kept // pool.num_blocks for pool in pools), default=0)
         return used, min(kept, capacity - used)
 
     def match(self, hashes: list[bytes], limit: int) -> Match:
-        """Within the first `limit` blocks."""
+        """Looks up the longest cached prefix within the first `limit` blocks."""
         for full in self._full:
             limit = full.num_cached(hashes, limit, full.pool)
         num_seen = limit if self._full else min(self._prefixes.depth(hashes), limit)
@@ -73,6 +79,7 @@ class CacheManager:
     def admit(
         self, slot: int, hashes: list[bytes], match: Match, num_blocks: int, prompt_length: int, context: str
     ) -> None:
+        """Gives a new sequence its cached and its fresh blocks, and chooses its resume points."""
         next_turn = max(prompt_length - _REPLY_OPENING_TOKENS, 0) // BLOCK_SIZE
         occupant = self._occupants[slot] = Occupant(hashes, next_turn, {match.num_cached, next_turn}, context)
         occupant.num_saved = match.num_cached
@@ -85,14 +92,14 @@ class CacheManager:
         self.add_resume_point(slot, match.num_seen)
 
     def add_resume_point(self, slot: int, edge: int) -> int:
-        """Others will want to resume at this edge of the slot's sequence. Returns where they can."""
+        """Asks to keep what others need to resume at this edge. Returns the edge where they can."""
         if self.recurrent:
             edge = self.recurrent.nearest_snapshot(slot, edge)
         self._occupants[slot].resume_points.add(edge)
         return edge
 
     def grow(self, lengths: Counts) -> bool:
-        """Gives each slot the blocks that it is owed for its length. False if a group has too few."""
+        """Allocates the blocks that each slot needs for its length. False if a group has too few."""
         num_blocks = (lengths + (BLOCK_SIZE - 1)) // BLOCK_SIZE
         for group in self.attention:
             missing = group.num_owed(num_blocks) - group.num_entries
@@ -103,7 +110,10 @@ class CacheManager:
         return True
 
     def lend(self, slot: int, length: int) -> int:
-        """Blocks for up to `length` positions, leaving one free for each sequence. Returns how many fit."""
+        """Allocates spare blocks for up to `length` positions. Returns the length that fits.
+
+        It leaves one free block for each running sequence.
+        """
         for group in self.attention:
             missing = -(-length // BLOCK_SIZE) - len(group.tables[slot])
             if (count := min(missing, group.pool.num_free - len(self._occupants))) > 0:
@@ -122,13 +132,16 @@ class CacheManager:
             for slot, first, last in computed:
                 self._announce(self._occupants[slot].hashes, range(first, last))
             self._withdraw_evicted()
-        for slot, _, last in computed if self.tiers.saves else ():
-            if last - (occupant := self._occupants[slot]).num_saved >= _SAVED_AT_ONCE:
+        if not self.tiers.saves:
+            return
+        for slot, _, last in computed:
+            occupant = self._occupants[slot]
+            if last - occupant.num_saved >= _SAVED_AT_ONCE:
                 self.tiers.save_part(occupant.hashes, occupant.num_saved, last)
                 occupant.num_saved = last
 
     def finish_copies(self) -> None:
-        """Takes in the copies between the tiers that have ended."""
+        """Applies the copies between tiers that have ended."""
         for load in self.tiers.finish_copies():
             if self._partial:
                 self._withdraw_evicted()
@@ -136,7 +149,7 @@ class CacheManager:
                     self._announce(load.hashes, [len(load.hashes) - 1])
 
     def adopt(self, past: Past) -> None:
-        """As if that sequence, whose blocks another replica has handed over, had just run here."""
+        """Records a sequence whose blocks another replica has handed over, as if it had just run here."""
         if past.context in self.contexts:  # its next turn has run here meanwhile
             return
         if past.context:
@@ -147,12 +160,15 @@ class CacheManager:
         self.tiers.save(past.hashes, past.edges)
 
     def keep(self, slot: int, context: str) -> None:
-        """What the context's next turn needs of this slot's sequence is evicted last."""
+        """Marks the blocks that the context's next turn needs, so that they are evicted last."""
         num_published = self.num_published.item(slot)
         self.contexts.keep(context, [group.worth_keeping(slot, num_published) for group in self.groups])
 
     def release(self, slot: int) -> None:
-        """A step in flight may still write to its blocks, but their next holder's step runs after it."""
+        """Frees a slot's blocks.
+
+        A step in flight may still write to them, but their next holder runs later.
+        """
         occupant, end = self._occupants[slot], self.num_published.item(slot)
         for group in self._partial:  # the end of the prompt may have been let go long ago
             group.pool.touch(group.worth_keeping(slot, end))

@@ -77,7 +77,7 @@ class Group:
             self.num_entries[slot] = len(table)
 
     def publish(self, slot: int, first: int, last: int) -> None:
-        """No row will come before the edge `last` again."""
+        """Adds the slot's blocks `first` to `last` to the prefix cache. No step writes to them again."""
         table, hashes = self.tables[slot], self._occupants[slot].hashes
         for index in range(first, last):
             self.pool.publish(table[index], hashes[index])
@@ -100,7 +100,7 @@ class Group:
         return max(edge - self._reach, 0)
 
     def _num_first_entries(self, num_cached: int, num_blocks: int) -> int:
-        """Of a table, on admission."""
+        """The length of a block table on admission."""
         return num_blocks
 
 
@@ -119,7 +119,10 @@ class FullGroup(Group):
 
 
 def window_reach(window: int) -> int:
-    """In blocks. It covers the row just before an edge, which a prompt that is cached whole repeats."""
+    """A window's length in blocks.
+
+    It covers the token before an edge, which a fully cached prompt repeats.
+    """
     return -(-window // BLOCK_SIZE)
 
 
@@ -141,7 +144,7 @@ class WindowGroup(Group):
         self._first_held = np.zeros(num_slots, np.int64)
 
     def num_needed(self, cached: list[bytes], num_blocks: int) -> int:
-        """With room for a chunk, or a long prompt would crawl."""
+        """Also counts the blocks for a prefill chunk, without which a long prompt would crawl."""
         num_later = num_blocks - self._num_first_entries(len(cached), num_blocks)
         return super().num_needed(cached, num_blocks) + min(num_later, self._chunk_blocks)
 
@@ -153,7 +156,10 @@ class WindowGroup(Group):
         self._first_held[slot] = self._first_needed(num_cached)
 
     def publish(self, slot: int, first: int, last: int) -> None:
-        """What slides out stays cached. Unless a resume point needs it, it is the first to be evicted."""
+        """Also releases the blocks that slide out.
+
+        They are evicted first, unless a resume point needs them.
+        """
         super().publish(slot, first, last)
         table, points = self.tables[slot], self._occupants[slot].resume_points
         start, end = self._first_needed(first), self._first_needed(last)

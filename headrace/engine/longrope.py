@@ -10,7 +10,7 @@ from headrace.protocol.blocks import long_root_hash
 
 
 def choose_factors(sequence: Sequence, short_context: int) -> None:
-    """By its present length alone. `short_context` is 0 for a model with one set."""
+    """Picks a sequence's factors by its present length. `short_context` is 0 for a model with one set."""
     if not short_context or sequence.rotary_shift:
         return
     if len(sequence.token_ids) <= short_context:
@@ -21,12 +21,12 @@ def choose_factors(sequence: Sequence, short_context: int) -> None:
 
 
 def has_more_to_compute(sequence: Sequence) -> bool:
-    """Than the short context, where its steps and drafts stop."""
+    """Whether the sequence may go on beyond the short context, where its steps and drafts stop."""
     return 0 < sequence.short_context < sequence.num_prompt_tokens + sequence.max_tokens - 1
 
 
 def restart(sequence: Sequence, scheduler: Scheduler) -> None:
-    """With the long factors. It goes first, to take the slot that it frees."""
+    """Queues the sequence again with the long factors. It goes first, to take the slot that it frees."""
     scheduler.remove(sequence)
     choose_factors(sequence, sequence.short_context)
     scheduler.waiting.appendleft(sequence)

@@ -11,9 +11,9 @@ from headrace.protocol.errors import StreamError
 
 @dataclass(slots=True)
 class StepOutput:
-    """Each is by sequence id, and happened in this order."""
+    """A step's results by sequence id. The fields are in the order in which they happened."""
 
-    admitted: dict[str, int] = field(default_factory=dict)  # for the first time, with so many cached tokens
+    admitted: dict[str, int] = field(default_factory=dict)  # cached tokens, at a first admission
     scores: dict[str, list[Score]] = field(default_factory=dict)  # of a prompt, from its second token on
     embeddings: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     # A row for each new token: its sequence, and its result (see ops/batch.py).

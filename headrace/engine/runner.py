@@ -41,9 +41,9 @@ Writes = tuple[list[int], list[int]]  # indices into a tensor of the slot table,
 
 
 class StepInput(NamedTuple):
-    joined: dict[int, SlotContent]
-    new_blocks: Writes
-    guesses: Writes
+    admitted: dict[int, SlotContent]
+    new_blocks: Writes  # into the block tables
+    guesses: Writes  # draft tokens that the host proposes
     draft_passes: list[Batch]
     batch: Batch | None  # for logits
     pooled: Batch | None  # for hidden states
@@ -67,7 +67,7 @@ class Runner:
         self.num_slots, self.num_blocks = config.num_slots, dict[Retention, int]()
         if RECURRENT in shape.block_bytes:
             counts = shape.count_states(self._estimate_room(config))
-            self.num_slots, self.num_blocks[RECURRENT] = map(self._agree, counts)
+            self.num_slots, self.num_blocks[RECURRENT] = map(self._min_over_ranks, counts)
             if self.num_slots < config.num_slots:
                 logger.warning(
                     "Memory holds the recurrent states of only %d streams at once.", self.num_slots
@@ -75,14 +75,16 @@ class Runner:
         self._make_table(config)
         room = shape.given_bytes if config.kv_cache_tokens else self._room_for_attention(config)
         for group, count in shape.count_blocks(room, self.num_slots).items():
-            self.num_blocks[group] = self._agree(count)
+            self.num_blocks[group] = self._min_over_ranks(count)
         if not (max_model_len := shape.longest_sequence(self.num_blocks)):
             raise StartupError(
                 "The weights leave no memory for the KV cache. "
                 "Lower --max-num-batched-tokens or raise --tensor-parallel."
             )
         self.copier = Copier(self.device, ranks)
-        self.weights = Weights(config.weights_key, self._settle(), self._use, self._agree, self._tell_ranks)
+        self.weights = Weights(
+            config.weights_key, self._allocate(), self._use, self._min_over_ranks, self._tell_ranks
+        )
         self.copier.allocate(round(config.kv_offloading_size * 2**30))
         if config.device == "cuda":
             for forward in filter(None, (self.logits, self.drafts)):
@@ -100,7 +102,7 @@ class Runner:
         """Brings the slot table up to date, and runs the model."""
         self._tell_ranks("launch", step)
         device, table = self.device, self.table
-        for slot, content in step.joined.items():
+        for slot, content in step.admitted.items():
             for name, values in content.items():
                 device.write(getattr(table, name)[slot], values)
         for target, (indices, numbers) in ((table.blocks, step.new_blocks), (table.drafts, step.guesses)):
@@ -113,7 +115,7 @@ class Runner:
         self._batch, self._logits = step.batch, self.logits(step.batch) if step.batch else None
 
     def sample(self, masks: Masks | None, num_top: int | None) -> Callable[[], list[np.ndarray]]:
-        """Ends the step. What it returns waits for the results, and for hidden states if there are any."""
+        """Queues the sampling. Returns a function that waits for the results and any hidden states."""
         self._tell_ranks("sample", masks, num_top)
         if self._batch and self._logits is not None and len(self._logits):
             results = self.device.sample(self._logits, self.table, self._batch, masks, num_top)
@@ -123,7 +125,7 @@ class Runner:
         return self.device.read_back(results, *self._hidden)
 
     def follow(self) -> NoReturn:
-        """The life of every rank but the first."""
+        """The main loop of every rank but the first: it repeats the calls that rank 0 broadcasts."""
         assert self._ranks
         threading.Thread(target=self.copier.follow, name="copier", daemon=True).start()
         while True:
@@ -143,13 +145,13 @@ class Runner:
             return
         count, words = table_shape(model.network, config)
         try:
-            self.table = SlotTable(self.device, *sizes, groups, (self._agree(count), words))
+            self.table = SlotTable(self.device, *sizes, groups, (self._min_over_ranks(count), words))
         except (torch.OutOfMemoryError, OSError):
             raise StartupError("The adapters do not fit. Lower --max-loras or --max-lora-rank.") from None
-        self.adapters = Adapters(model.network, self.table, self._agree, self._tell_ranks)
+        self.adapters = Adapters(model.network, self.table, self._min_over_ranks, self._tell_ranks)
 
-    def _settle(self) -> Residence:
-        """Makes the cache and the passes."""
+    def _allocate(self) -> Residence:
+        """Allocates the KV cache, and compiles the forward passes over it."""
         network = self.model.network
         if not (isinstance(network, Decoder) and self.backend.name == "cpu"):
             self._use(self._compile())
@@ -164,12 +166,12 @@ class Runner:
         return self.model.network.compile(self.num_blocks, self.table)
 
     def _compile_draft_model(self) -> None:
-        """It has a cache of its own, under the same block numbers."""
+        """The draft model has a cache of its own, under the same block numbers."""
         if self.draft_model:
             self._draft_logits = self.draft_model.network.compile(self.num_blocks, self.table).logits
 
     def _use(self, passes: Passes | None) -> None:
-        """With None it lets go of them, and so of their caches."""
+        """Switches to these forward passes. None drops them, which frees their caches."""
         self.logits, self.hidden_states, planes, drafts = passes or Passes(_asleep, _asleep, {})
         # A draft model reads every sequence from its start, so its cache need not be moved.
         self.copier.use([planes.get(group, []) for group in self.table.groups] if passes else None)
@@ -187,7 +189,7 @@ class Runner:
             self.draft_model.network.backend.device.synchronize()
         return logits[:, : self.model.vocab_size]  # models can pad one vocabulary differently
 
-    def _agree(self, count: int) -> int:
+    def _min_over_ranks(self, count: int) -> int:
         return self._ranks.least(count) if self._ranks else count
 
     def _estimate_room(self, config: EngineConfig) -> int:

@@ -35,7 +35,7 @@ class Sequence:
     context: str = ""
     priority: int = 0  # lower goes first
     constraint: "Constraint | None" = None
-    readout: "Readout | None" = None  # until it is done
+    readout: "Readout | None" = None  # collects the prompt's logprobs or embedding; None once done
     images: list[PromptImage] = field(default_factory=list)
     embedded: list[EmbeddedImage] = field(default_factory=list)
     places: "Ints | None" = None  # its first positions' rows of the rotary tables: time, height and width
@@ -45,29 +45,29 @@ class Sequence:
     weights: str = ""  # the key of the version that it runs on
     adapter: int = 0  # its number on the device, or 0
     peer: "Peer | None" = None  # another replica, which holds a prefix of it
-    most_cached_tokens: int = sys.maxsize  # the rest of a prefill replica's blocks were computed for it
+    most_cached_tokens: int = sys.maxsize  # caps the reported hit, so a remote prefill does not count
 
     slot: int | None = None
     num_cached_tokens: int | None = None  # prompt tokens that the first admission did not compute
-    num_overtaken: int = 0  # times, while it waited
+    num_overtaken: int = 0  # by more urgent sequences, while it waited
     num_loaded_tokens: int = 0  # that came from the tiers below
     num_failed_loads: int = 0
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def num_to_compute(self) -> int:
-        """Positions, before it ends or must start again."""
+        """The positions to compute before it ends, or must restart with LongRoPE's long factors."""
         num_positions = self.num_prompt_tokens + max(self.max_tokens - 1, 0)
         return min(num_positions, self.short_context or num_positions)
 
     @property
     def min_length(self) -> int:
-        """No end token is sampled at an earlier position."""
+        """The first position at which an end token may be sampled."""
         return self.num_prompt_tokens + self.sampling.min_tokens
 
     @property
     def num_reusable_blocks(self) -> int:
-        """That it may take from the cache: a readout must see its rows computed."""
+        """How many blocks it may take from the cache. The positions that a readout needs must be computed."""
         return (self.readout.start if self.readout else len(self.token_ids)) // BLOCK_SIZE
 
     def drop_peer(self) -> None:
@@ -79,6 +79,7 @@ class Sequence:
         self.root_hash, self._hashes = root_hash, []
 
     def block_hashes(self) -> list[bytes]:
+        """The hashes of its full blocks. It is always the same list, which each call extends."""
         hashed = len(self._hashes) * BLOCK_SIZE
         if len(self.token_ids) - hashed >= BLOCK_SIZE:
             parent = self._hashes[-1] if hashed else self.root_hash

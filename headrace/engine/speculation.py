@@ -122,8 +122,8 @@ class Speculator:
             if self._drafter:
                 model_gain, model_count = stream.model.best(step_cost, draft_cost + pass_cost, most)
                 if model_gain > gain and self._drafter.takes(slot, model_count):
-                    wanted[slot], count = self._scheduler.make_room(slot, model_count), 0
-            if count := count and self._scheduler.make_room(slot, count):
+                    wanted[slot], count = self._scheduler.reserve_drafts(slot, model_count), 0
+            if count := count and self._scheduler.reserve_drafts(slot, count):
                 drafts.guesses[slot], drafts.counts[slot] = guess[:count], count
         if self._drafter:
             passes, modelled = self._drafter.plan({at: n for at, n in wanted.items() if n}, previous.modelled)

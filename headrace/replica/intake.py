@@ -1,4 +1,4 @@
-"""Runs the streams that the router assigns to this replica, and has its reports say what became of them."""
+"""Receives the router's assignments, starts their streams, and reports what became of each."""
 
 import asyncio
 import contextvars
@@ -14,21 +14,24 @@ from headrace.streams.store import Store
 
 logger = logging.getLogger(__name__)
 
-_IDLE_S = 1.0  # after which a watch ends, so that nothing holds up an idle replica's drain
-_LONGEST_WATCH_S = 60.0  # its router may be dead
+_IDLE_S = 1.0  # a watch ends after this much idling, so that nothing holds up an idle replica's drain
+_LONGEST_WATCH_S = 60.0  # a watch ends then in any case, since its router may be dead
 
 
 class Intake:
     def __init__(self, worker: Worker, store: Store, replica_id: str) -> None:
         self._worker, self._store = worker, store
-        self._turns: dict[str, int] = {}  # by stream
+        self._turns: dict[str, int] = {}  # by stream id, the turn of its latest assignment
         self._claiming: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._busy_at = 0.0
         listening = self._listen(store, store.keyspace.assignments(replica_id))
         self._listening = asyncio.create_task(listening, context=contextvars.Context())
 
     async def watch(self) -> None:
-        """Raises if the replica fails. Serve lets a replica drain for as long as this call is open."""
+        """The router's call that detects a failure: it raises if the replica fails.
+
+        Serve lets a replica drain for as long as this call is open.
+        """
         began = self._busy_at = time.monotonic()
         while time.monotonic() - began < _LONGEST_WATCH_S:
             await asyncio.wait([self._worker.crashed], timeout=_IDLE_S / 2)
@@ -53,7 +56,7 @@ class Intake:
             await subscriber.close()
 
     def _on_message(self, message: bytes | None) -> None:
-        if message is None:  # some may have been missed, and a whole report has the router repeat them all
+        if message is None:  # messages may have been lost; a whole report makes the router resend them
             return self._worker.report_all()
         if (assignments := Assignments.from_json(message)) is None:
             return logger.warning("An assignment cannot be read, and is skipped: %r", message[:200])
@@ -65,14 +68,14 @@ class Intake:
                 self._turns[stream_id] = turn
                 taking = self._take(stream_id, turn, assignments.route(stream_id))
                 self._claiming[stream_id, turn] = asyncio.create_task(taking)
-            elif turn == current and (stream_id, turn) not in self._claiming:
+            elif turn == current and (stream_id, turn) not in self._claiming:  # the router missed the ack
                 self._worker.announce("taken", stream_id, turn)
 
     async def _take(self, stream_id: str, turn: int, route: Route) -> None:
         try:
             over = await self._worker.take(stream_id, turn, route)
-        except UnavailableError:  # the router repeats it
-            self._let_go(stream_id, turn)
+        except UnavailableError:  # the router will send it again
+            self._forget_turn(stream_id, turn)
             return
         except HeadraceError as error:  # its record cannot be read, which the router finds as it adopts it
             logger.warning("%s", error)
@@ -90,11 +93,11 @@ class Intake:
         over.add_done_callback(partial(self._finish, stream_id, turn))
 
     def _finish(self, stream_id: str, turn: int, over: "asyncio.Future[bool] | None") -> None:
-        if self._let_go(stream_id, turn):
+        if self._forget_turn(stream_id, turn):
             self._worker.announce("ended" if over and over.result() else "dropped", stream_id, turn)
 
-    def _let_go(self, stream_id: str, turn: int) -> bool:
-        """False if it has had another turn since."""
+    def _forget_turn(self, stream_id: str, turn: int) -> bool:
+        """Forgets an assignment. Returns False if the stream has had another since."""
         if is_current := self._turns.get(stream_id) == turn:
             del self._turns[stream_id]
             self._busy_at = time.monotonic()

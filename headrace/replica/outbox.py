@@ -15,6 +15,8 @@ Json = dict[str, Any]
 
 @dataclass(slots=True)
 class Held:
+    """Decoded output that has not become an event yet."""
+
     since: float
     tokens: list[Json]  # none for what the stream's end released; one at most where events have a size
     text: str
@@ -46,7 +48,7 @@ class Outbox:
         self.due = 0.0
 
     def expect(self, since: float) -> None:
-        """A token has come, which it will be given to hold when it is due."""
+        """Notes that a token came at `since`, and will be decoded and passed to `hold` when it is due."""
         if self._emits:
             self.due = min(self.due, since + self._latency_s)
 
@@ -60,15 +62,16 @@ class Outbox:
             self.due = min(self.due, self._release_at())
 
     def end(self, type: str, now: float, **fields: Any) -> None:
-        """The last event, which follows whatever is held."""
+        """Sets the stream's last event, which goes out after whatever is held."""
         self._ending = type, fields
         self._release(now)
 
     def hurry(self) -> None:
+        """Turns off `min_token_interval_ms`, so that what is held is not paced."""
         self._interval_s, self._not_before = 0.0, -math.inf
 
     def take_write(self, now: float) -> Write:
-        """All that is due and that Redis has not been sent. A write with no events still checks the fence."""
+        """Returns what is due and not yet sent. Even a write with no events checks the fence."""
         next_due = self._release(now)
         write = Write(
             stream_id=self._claim.spec.id,
@@ -98,7 +101,8 @@ class Outbox:
         """Makes events of what is due, and returns when the rest will be."""
         while (release_at := self._release_at()) <= now:
             count = self._batch_size
-            count += count < len(self._held) and not self._held[count].tokens
+            if count < len(self._held) and not self._held[count].tokens:
+                count += 1  # the text that the stream's end released goes with the last token
             output = _joined(self._held[:count])
             del self._held[:count]
             self.emit("tokens", output)

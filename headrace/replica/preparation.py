@@ -47,7 +47,7 @@ def make_sequence(generation: Generation) -> Sequence:
 
 
 def make_prompt_sequence(id: str, spec: StreamSpec, output_ids: list[int]) -> Sequence:
-    """One that computes these tokens' blocks, and samples nothing."""
+    """Makes a sequence that computes these tokens' blocks, and samples nothing."""
     sequence = Sequence(
         id=id,
         token_ids=spec.prompt_ids + output_ids,
@@ -59,12 +59,12 @@ def make_prompt_sequence(id: str, spec: StreamSpec, output_ids: list[int]) -> Se
         weights=spec.weights,
     )
     longrope.choose_factors(sequence, spec.short_context)
-    sequence.block_hashes()  # it keeps them
+    sequence.block_hashes()  # cached in the sequence, so the engine's thread need not hash them
     return sequence
 
 
 def load_image_encoder(folder: Path, text: ModelText, config: EngineConfig) -> ImageEncoder | None:
-    """Call it before the engine starts, whose KV cache takes what is left of a GPU."""
+    """Loads the vision tower, if any. Call it before the engine's KV cache takes what is left of a GPU."""
     if not text.images or config.backend == "transformers":
         return None
     return ImageEncoder(folder, text.images, config.device, config.dtype)
@@ -92,7 +92,7 @@ class Preparation:
         self.num_images_encoded = 0
 
     async def prepare(self, generation: Generation, sequence: Sequence) -> None:
-        """Raises InvalidRequestError."""
+        """Gives a sequence its grammar, images and prompt scoring. Raises InvalidRequestError."""
         spec = generation.spec
         if spec.grammar:
             sequence.constraint = await self._constraint(

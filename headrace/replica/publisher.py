@@ -19,15 +19,17 @@ from headrace.replica.reporter import Reading, Reporter
 from headrace.streams.scripts import FENCED, Write
 from headrace.streams.writer import Writer
 
-# Each heartbeat sends a report and checks every stream's fence, which is how a cancel reaches a silent one.
+# Each heartbeat sends a report and a write for every stream, even an empty one. Redis refuses the write of
+# a stream that was cancelled or has moved (it is fenced), which is how the replica learns of that.
 _HEARTBEAT_S = 0.25
 _RETRY_S = 0.2
-MOST_STEPS_AHEAD = 256  # of what Redis has taken
-_MOST_STEPS_UNREAD = 8  # by this thread, which bounds how late a stop string ends a sequence
+# Back pressure: how many steps the engine may run ahead of Redis, and of this thread.
+MAX_STEPS_AHEAD = 256
+_MAX_STEPS_UNREAD = 8  # this bounds how late a stop string ends a sequence
 
 
 class Publisher:
-    """`abort` gets the id of each sequence that is no longer wanted, and `obey` each order."""
+    """Calls `abort` with each sequence id that is no longer wanted, and `on_order` with router orders."""
 
     def __init__(
         self,
@@ -35,10 +37,10 @@ class Publisher:
         cluster_id: str,
         reporter: Reporter,
         abort: Callable[[str], None],
-        obey: Callable[[Order], None],
+        on_order: Callable[[Order], None],
     ) -> None:
         self._writer, self._cluster_id, self._reporter = writer, cluster_id, reporter
-        self._abort, self._obey = abort, obey
+        self._abort, self._on_order = abort, on_order
         self._generations: dict[str, Generation] = {}  # by sequence id, which is the attempt's token
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._progress = threading.Condition()
@@ -53,7 +55,7 @@ class Publisher:
         self.post(partial(self._generations.__setitem__, generation.claim.attempt, generation))
 
     def post_step(self, output: StepOutput, load: Reading) -> None:
-        """From the engine's thread. It blocks while this thread or Redis is too far behind."""
+        """Takes a step's output from the engine's thread. Blocks while this thread or Redis is far behind."""
         self._num_posted += 1
         self.post(partial(self._read_step, output, load, time.monotonic()))
         if not self._has_room():
@@ -61,7 +63,7 @@ class Publisher:
                 self._progress.wait_for(self._has_room)
 
     def report_soon(self) -> None:
-        """From any thread."""
+        """Asks for a report before the next heartbeat. Any thread may call it."""
         if not self._owes_report:
             self._owes_report = True
             self.post(lambda: None)
@@ -84,8 +86,8 @@ class Publisher:
             self._note_progress()
 
     def _has_room(self) -> bool:
-        is_read = self._num_posted - self._num_read < _MOST_STEPS_UNREAD or self._awaits_redis
-        return (is_read and self._num_posted - self._num_stored < MOST_STEPS_AHEAD) or self._stopping
+        is_read = self._num_posted - self._num_read < _MAX_STEPS_UNREAD or self._awaits_redis
+        return (is_read and self._num_posted - self._num_stored < MAX_STEPS_AHEAD) or self._stopping
 
     def _note_progress(self) -> None:
         with self._progress:
@@ -99,79 +101,85 @@ class Publisher:
         return first
 
     def _work_until(self, due: float) -> None:
-        """Does what has been posted, or else waits until then for something to do."""
+        """Runs the posted work. If there is none, waits for some until the time `due`."""
         try:
             work = self._inbox.get(timeout=max(due - time.monotonic(), 0))
         except queue.Empty:
             return
         work()
         for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+            work = self._inbox.get()
+            work()
 
     def _read_step(self, output: StepOutput, load: Reading, now: float) -> None:
-        """A generation that is done takes nothing more: the engine learns of a stop a little late."""
+        """Passes a step's output to its generations.
+
+        The engine learns of a stop late, so done ones skip it.
+        """
         self._reporter.note(load)
         for sequence_id, num_cached in output.admitted.items():
-            if generation := self._open(sequence_id):
+            if generation := self._unfinished(sequence_id):
                 generation.place(self._reporter.replica_id, num_cached, now)
         for sequence_id, scores in output.scores.items():
-            if generation := self._open(sequence_id):
+            if generation := self._unfinished(sequence_id):
                 generation.score(scores)
         for sequence_id, vector in output.embeddings.items():
-            if generation := self._open(sequence_id):
+            if generation := self._unfinished(sequence_id):
                 generation.end_with_embedding(vector, now)
         self._read_tokens(output, now)
         for sequence_id, error in output.finished.items():
-            if (generation := self._open(sequence_id)) and error:
+            if (generation := self._unfinished(sequence_id)) and error:
                 generation.fail(error.code, error.message)
             elif generation:  # it asked for no tokens
                 generation.end("length", now)
         self._num_read += 1
-        if self._num_read - self._num_stored > MOST_STEPS_AHEAD // 2:
+        if self._num_read - self._num_stored > MAX_STEPS_AHEAD // 2:
             self._next_heartbeat = 0.0
 
     def _read_tokens(self, output: StepOutput, now: float) -> None:
-        generations, token_ids = (
-            map(self._generations.get, output.sequence_ids),
-            output.results[:, 0].tolist(),
-        )
+        generations = map(self._generations.get, output.sequence_ids)
+        token_ids = output.results[:, 0].tolist()
         for row, generation in enumerate(generations):
             if generation is None or generation.done:
                 continue
             count = generation.num_logprobs
-            generation.add(
-                token_ids[row], None if count is None else read_logprobs(output.results[row], count), now
-            )
+            logprobs = None if count is None else read_logprobs(output.results[row], count)
+            generation.add(token_ids[row], logprobs, now)
             if generation.done and generation.claim.attempt not in output.finished:
                 self._abort(generation.claim.attempt)
 
-    def _open(self, sequence_id: str) -> Generation | None:
+    def _unfinished(self, sequence_id: str) -> Generation | None:
         generation = self._generations.get(sequence_id)
         return None if generation is None or generation.done else generation
 
     def _flush(self, now: float) -> None:
+        """Sends Redis the events that are due, and a report if one is due."""
         generations = self._generations.values()
-        if beats := now >= self._next_heartbeat:
+        if is_heartbeat := now >= self._next_heartbeat:
             self._next_heartbeat = now + _HEARTBEAT_S
-        due = [each for each in generations if beats or each.outbox.due <= now or each.deadline <= now]
+        due = [each for each in generations if is_heartbeat or each.outbox.due <= now or each.deadline <= now]
         writes = [each.take_write(now) for each in due]
-        for generation in due if beats else ():
+        for generation in due if is_heartbeat else ():
             generation.count_tokens()
         report = None
-        if beats or self._owes_report:
+        if is_heartbeat or self._owes_report:
             self._owes_report, self._reporter.tally["redis_errors"] = False, self._writer.num_errors
             report = self._reporter.take(
                 draining=sum(each.done and not each.outbox.ended for each in generations)
             )
         if writes or report:
-            self._awaits_redis = True  # a slow Redis is not to idle the device
+            self._awaits_redis = True  # lets the engine run on while Redis is slow
             self._note_progress()
             self._send(due, writes, report)
             self._awaits_redis = False
 
     def _send(self, generations: list[Generation], writes: list[Write], report: Report | None) -> None:
+        """Writes to Redis.
+
+        Rewinds the streams whose events did not arrive, and removes those that are over.
+        """
         try:
-            lasts, orders = self._writer.send(writes, self._cluster_id, report)
+            last_seqs, orders = self._writer.send(writes, self._cluster_id, report)
         except RedisError:  # the router notices that a report is missing
             for generation, write in zip(generations, writes, strict=True):
                 generation.rewind(write.first_seq - 1)
@@ -179,18 +187,18 @@ class Publisher:
             return
         self._num_stored = self._num_read
         for order in orders:
-            self._obey(order)
-        for generation, write, last in zip(generations, writes, lasts, strict=True):
-            if last != FENCED and last < write.first_seq + len(write.events) - 1:
-                generation.rewind(last)
-            elif last == FENCED or write.ends:
+            self._on_order(order)
+        for generation, write, last_seq in zip(generations, writes, last_seqs, strict=True):
+            if last_seq != FENCED and last_seq < write.first_seq + len(write.events) - 1:
+                generation.rewind(last_seq)
+            elif last_seq == FENCED or write.ends:
                 self._reporter.tally.add("ended abort", not generation.done)  # cancelled, or taken over
-                self._remove(generation, has_ended=last != FENCED)
+                self._remove(generation, has_ended=last_seq != FENCED)
 
     def _remove(self, generation: Generation, has_ended: bool) -> None:
         del self._generations[generation.claim.attempt]
         generation.count_tokens()
-        # The engine is rid of the sequence before `over` lets another adapter take its number.
+        # Abort first: once `over` is set, another adapter may take this sequence's adapter number.
         generation.is_removed = True
         self._abort(generation.claim.attempt)
         generation.over.set_result(has_ended)

@@ -1,4 +1,8 @@
-"""Drives the engine in its own thread, and hands each step's output to the output thread."""
+"""Claims streams, drives the engine in its own thread, and hands each step's output to the output thread.
+
+The async methods run on the replica's event loop. Only the engine's thread touches the engine: the others
+send it commands, which it runs between steps.
+"""
 
 import asyncio
 import logging
@@ -56,9 +60,8 @@ class Worker:
     ) -> None:
         self.follower: Follower | None = None  # in a cluster with a registry
         self.prefills: Prefills | None = None  # where replicas can reach each other
-        self._peers_prompts: dict[
-            str, tuple[Sequence, Future[int]]
-        ] = {}  # for peers; the engine's thread has it
+        # The prompts that it is computing for other replicas. Only the engine's thread uses this.
+        self._remote_prefills: dict[str, tuple[Sequence, Future[int]]] = {}
         self._engine, self._tokenizer, self._store = engine, tokenizer, store
         self._preparation = preparation
         self._preparing: set[asyncio.Task[None]] = set()
@@ -66,24 +69,24 @@ class Worker:
         self._reporter = Reporter(
             engine, replica_id, node, model, contact, lambda: preparation.num_images_encoded
         )
-        self._held: dict[str, tuple[Claim, asyncio.Future[bool]]] = {}  # by stream id, with when it is over
+        self._claims: dict[str, tuple[Claim, asyncio.Future[bool]]] = {}  # by stream id, with `take`'s future
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._publisher = Publisher(
-            Writer(store.keyspace), cluster_id, self._reporter, self._abort, self._obey
+            Writer(store.keyspace), cluster_id, self._reporter, self._abort, self._apply_order
         )
         self._stopping = False
         self._step_began = math.inf
         self._crash: Future[None] = Future()
         self.crashed = asyncio.wrap_future(self._crash)
         for name, loop in (("engine", self._step_forever), ("output", self._publisher.run)):
-            threading.Thread(target=self._guard, args=(loop,), name=name, daemon=True).start()
+            threading.Thread(target=self._run_or_crash, args=(loop,), name=name, daemon=True).start()
 
     async def take(self, stream_id: str, turn: int = 0, route: Route = LOCAL) -> asyncio.Future[bool] | None:
-        """Takes a stream over, unless it has it. None if it has ended, or has had a later turn.
+        """Claims a stream and starts it, unless it is running here. None if it has ended or had a later turn.
 
-        The result comes when it is done with the stream: True if it wrote the last event.
+        The future resolves when this replica is done with the stream: to True if it wrote the last event.
         """
-        held, over = self._held.get(stream_id, (None, None))
+        held, over = self._claims.get(stream_id, (None, None))
         claim = await self._store.claim(stream_id, self._id, turn, held)
         if claim and not self._can_run(claim.spec):
             await self._store.fail(stream_id, "model_changed", "It was submitted to another model.")
@@ -116,12 +119,12 @@ class Worker:
             over.set_result(True)
 
     def pause(self, stream_id: str) -> None:
-        """Stops running it. It stays open, for a later turn."""
-        if held := self._held.pop(stream_id, None):
+        """Stops running a stream. It stays open in Redis, for the router to place again."""
+        if held := self._claims.pop(stream_id, None):
             self._publisher.post(partial(self._publisher.drop, held[0].attempt))
 
     def pause_all(self) -> None:
-        for stream_id in list(self._held):
+        for stream_id in list(self._claims):
             self.pause(stream_id)
 
     def announce_adopted(self, context: str) -> None:
@@ -129,26 +132,26 @@ class Worker:
         self._publisher.report_soon()
 
     def announce(self, news: News, stream_id: str, turn: int) -> None:
-        """In the next report, which goes out at once if this frees a place."""
+        """Tells the router of a stream in the next report, which goes out at once if this frees a slot."""
         self._reporter.news.append((news, stream_id, turn))
         if news != "taken":
             self._publisher.report_soon()
 
     def report_all(self) -> None:
-        self._obey(Order("report"))
+        self._apply_order(Order("report"))
 
     def describe(self, **facts: Any) -> None:
-        """Fields of its status, for its reports from now on."""
+        """Sets fields of the replica's status, for all later reports."""
         if (changed := self._reporter.facts | facts) != self._reporter.facts:
             self._reporter.facts = changed
             self._publisher.report_soon()
 
     def post(self, function: Callable[..., None], *arguments: Any) -> None:
-        """To the engine's thread, from any."""
+        """Queues a call for the engine's thread. Any thread may do so."""
         self._commands.put(partial(function, *arguments))
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """On the engine's thread, between two steps. Any error but a StartupError fails the replica."""
+        """Runs a function on the engine's thread, between steps. Any error but StartupError is fatal."""
         result: Future[Result] = Future()
         result.set_running_or_notify_cancel()
 
@@ -162,7 +165,7 @@ class Worker:
         return await asyncio.wrap_future(result)
 
     async def read(self, reader: Weights | Adapters, key: str, folder: Path) -> None:
-        """While the engine goes on. Raises StartupError."""
+        """Reads weights or an adapter from `folder` while the engine keeps running. Raises StartupError."""
         reading = asyncio.wrap_future(await self.call(reader.start_reading, key, folder))
         await asyncio.gather(reading, return_exceptions=True)
         if error := await self.call(reader.finish_reading, key):
@@ -175,7 +178,7 @@ class Worker:
             raise TimeoutError(f"A step has taken over {_LONGEST_STEP_S} s.")
 
     def crash(self, error: Exception) -> None:
-        """From any thread. Fails the router's watch and the health check, so that the streams move."""
+        """Fails the health check and the router's watch, so that the streams move. Any thread may call it."""
         logger.error("The replica has failed.", exc_info=error)
         self.stop()
         with suppress(InvalidStateError):
@@ -183,7 +186,7 @@ class Worker:
 
     def stop(self) -> None:
         self._stopping = True
-        self._commands.put(lambda: None)
+        self._commands.put(lambda: None)  # wakes the engine's thread
         self._publisher.stop()
 
     def _can_run(self, spec: StreamSpec) -> bool:
@@ -191,17 +194,18 @@ class Worker:
         return is_known and self._engine.runner.info.is_named(spec.fingerprint)
 
     def _begin(self, claim: Claim, route: Route) -> asyncio.Future[bool]:
+        """Makes a claimed stream's `Generation` for the output thread, and its `Sequence` for the engine."""
         began = time.monotonic() - max(time.time() - claim.spec.created, 0)
         generation = Generation(claim, self._tokenizer, began, self._reporter.tally)
         sequence, over = make_sequence(generation), asyncio.wrap_future(generation.over)
-        self._held[claim.spec.id] = claim, over
-        over.add_done_callback(lambda _: self._let_go(claim))
+        self._claims[claim.spec.id] = claim, over
+        over.add_done_callback(lambda _: self._forget_claim(claim))
         self._publisher.add(generation)
-        has_its_model = self.follower is None or self.follower.hold(claim.spec, over)
-        needs_more = claim.spec.grammar or claim.spec.images or generation.awaits_scores or any(route)
-        if needs_more or not has_its_model:
+        has_weights_and_adapter = self.follower is None or self.follower.hold(claim.spec, over)
+        needs_preparing = claim.spec.grammar or claim.spec.images or generation.awaits_scores or any(route)
+        if needs_preparing or not has_weights_and_adapter:
             preparing = asyncio.create_task(
-                self._prepare(generation, sequence, route, None if has_its_model else over)
+                self._prepare(generation, sequence, route, None if has_weights_and_adapter else over)
             )
             self._preparing.add(preparing)
             preparing.add_done_callback(self._preparing.discard)
@@ -210,14 +214,18 @@ class Worker:
             self._commands.put(partial(self._start, generation, sequence))
         return over
 
-    def _let_go(self, claim: Claim) -> None:
-        if self._held.get(claim.spec.id, (None,))[0] is claim:
-            del self._held[claim.spec.id]
+    def _forget_claim(self, claim: Claim) -> None:
+        current, _ = self._claims.get(claim.spec.id, (None, None))
+        if current is claim:
+            del self._claims[claim.spec.id]
 
     async def _prepare(
         self, generation: Generation, sequence: Sequence, route: Route, over: asyncio.Future[bool] | None
     ) -> None:
-        """With `over`, it first needs its weights or its adapter."""
+        """Does a stream's slow preparation, then starts it.
+
+        `over` is given if it lacks weights or adapter.
+        """
         try:
             if self.follower and over:
                 await self.follower.prepare(generation.spec, sequence, over)
@@ -233,22 +241,25 @@ class Worker:
         else:
             self._commands.put(partial(self._start, generation, sequence))
 
-    def _guard(self, loop: Callable[[], None]) -> None:
+    def _run_or_crash(self, loop: Callable[[], None]) -> None:
         try:
             loop()
         except Exception as error:
             self.crash(error)
 
     def _step_forever(self) -> None:
+        """The engine's thread."""
         while not self._stopping:
             if not self._engine.has_work:
-                self._commands.get()()
+                command = self._commands.get()  # sleeps until one comes
+                command()
             for _ in range(self._commands.qsize()):
-                self._commands.get()()
+                command = self._commands.get()
+                command()
             self._step_began = time.monotonic()
             output = self._engine.step()
             self._step_began = math.inf
-            if self._peers_prompts:
+            if self._remote_prefills:
                 self._finish_prefills(output)
             self._publisher.post_step(output, self._gauge.read())
 
@@ -263,29 +274,29 @@ class Worker:
     def _start_prefill(self, sequence: Sequence, computed: Future[int]) -> None:
         try:
             self._engine.add(sequence)
-            self._peers_prompts[sequence.id] = sequence, computed
+            self._remote_prefills[sequence.id] = sequence, computed
         except InvalidRequestError as error:
             computed.set_exception(error)
 
     def _finish_prefills(self, output: StepOutput) -> None:
-        """Before the next step can give their blocks away."""
-        for name in output.finished.keys() & self._peers_prompts:
-            sequence, computed = self._peers_prompts.pop(name)
+        """Pins the blocks of finished remote prefills, before the next step can reuse them."""
+        for name in output.finished.keys() & self._remote_prefills:
+            sequence, computed = self._remote_prefills.pop(name)
             self._engine.tiers.pin(name, self._engine.scheduler.reusable_hashes(sequence))
             computed.set_result(sequence.num_cached_tokens or 0)
 
     def _end_prefill(self, name: str) -> None:
-        if self._peers_prompts.pop(name, None):
+        if self._remote_prefills.pop(name, None):
             self._engine.abort(name)
 
     def _abort(self, sequence_id: str) -> None:
         self._commands.put(partial(self._engine.abort, sequence_id))
 
-    def _obey(self, order: Order) -> None:
-        def obey() -> None:
+    def _apply_order(self, order: Order) -> None:
+        def apply() -> None:
             if order.kind == "release":
                 self._engine.cache.contexts.release(order.context)
             elif order.kind == "report":
                 self._gauge.wants_whole = True
 
-        self._commands.put(obey)
+        self._commands.put(apply)

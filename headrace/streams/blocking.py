@@ -37,7 +37,7 @@ class BlockingRedisClient:
                 break
             failures = [self._send(request) for request in requests]  # so that the nodes work at once
             for request, failure in zip(requests, failures, strict=True):
-                replies = [failure] * len(request.places) if failure else self._receive(request)
+                replies = [failure] * len(request.indices) if failure else self._receive(request)
                 exchange.take(request, replies)
         if loss := exchange.outlived():
             self.errors.note(loss)
@@ -57,14 +57,14 @@ class BlockingRedisClient:
 
     def _receive(self, request: Request) -> list[Any]:
         connection, replies = self._connections[request.node], []
-        for _ in request.places:
+        for _ in request.indices:
             try:
                 replies.append(connection.read_response())
             except redis.ResponseError as error:
                 replies.append(error)
             except redis.RedisError as error:
                 connection.disconnect()
-                return replies + [error] * (len(request.places) - len(replies))
+                return replies + [error] * (len(request.indices) - len(replies))
         if any(map(needs_new_connection, replies)):
             connection.disconnect()
         return replies

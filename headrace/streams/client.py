@@ -136,7 +136,7 @@ class RedisClient(AsyncCoreCommands):
             return await self._send(request)
         waiting = pack_commands([("WAIT", 1, _REPLICATION_MS)])
         *replies, num_copies = await self._send(
-            Request(request.node, [*request.places, -1], request.packed + waiting)
+            Request(request.node, [*request.indices, -1], request.packed + waiting)
         )
         if isinstance(num_copies, redis.ConnectionError | redis.TimeoutError):  # the primary may be lost
             return [num_copies] * len(replies)
@@ -153,7 +153,7 @@ class RedisClient(AsyncCoreCommands):
                 if is_new and not (self.topology.is_fixed or self.topology.is_cluster):
                     await _check_primary(connection)
                 await connection.send_packed_command(request.packed, check_health=False)
-                for _ in request.places:
+                for _ in request.indices:
                     try:
                         replies.append(await connection.read_response())
                     except redis.ResponseError as error:
@@ -169,7 +169,7 @@ class RedisClient(AsyncCoreCommands):
                 await connection.disconnect(nowait=True)
         if connection or any(map(needs_new_connection, replies)):
             await self._disconnect(request.node)
-        return replies + replies[-1:] * (len(request.places) - len(replies))
+        return replies + replies[-1:] * (len(request.indices) - len(replies))
 
     async def _disconnect(self, node: Node) -> None:
         for connection in self._idle.pop(node, ()):

@@ -22,7 +22,7 @@ class Creation:
         self._batched = Batcher(self._store, most=128)
 
     async def create(self, records: Records) -> bool:
-        """False if its streams exist."""
+        """Stores one request's streams. Returns False if they already exist."""
         if records.size <= _MOST_BATCHED_BYTES:
             replies = await self._batched(records)
         else:
@@ -36,7 +36,7 @@ class Creation:
         return bool(new)
 
     async def _store(self, requests: list[Records]) -> list[list[Any] | Exception]:
-        """For each request the replies about its streams, and then about their leases."""
+        """Returns, for each request, Redis's replies about its streams and then about the leases."""
         failures = await self._share_prompts(requests)  # first, so that no stream is without its prompt
         ready = [records for records, failure in zip(requests, failures, strict=True) if not failure]
         calls = [call for records in ready for call in records.streams]

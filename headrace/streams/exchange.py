@@ -18,7 +18,7 @@ _MIGRATION_PAUSE_S = 0.05
 
 
 class Command(NamedTuple):
-    """It may run twice."""
+    """A Redis command. It must be idempotent, since it may be sent twice."""
 
     key: str  # or channel, which decides the node
     words: tuple[Any, ...]
@@ -35,7 +35,7 @@ def pack_commands(commands: Iterable[tuple[Any, ...]]) -> bytes:
 
 class Request(NamedTuple):
     node: Node
-    places: Sequence[int]  # of its commands in the exchange
+    indices: Sequence[int]  # of its commands in the exchange
     packed: bytes
 
 
@@ -55,41 +55,41 @@ class Exchange:
         self._lost_connection: Exception | None = None
 
     def requests(self, layout: Layout) -> list[Request]:
-        """The next try. Each request's replies are to be given to `take`."""
+        """Packs the pending commands for each node. Give each request's replies to `take`."""
         by_node: dict[Node, list[int]] = {}
-        for place in self.pending:
-            by_node.setdefault(layout.node_of(self._commands[place].key.encode()), []).append(place)
+        for index in self.pending:
+            by_node.setdefault(layout.node_of(self._commands[index].key.encode()), []).append(index)
         self.pending, self.doubts_layout, self.pause_s = [], False, 0.0
         self._num_tries += 1
         return [
-            Request(node, places, pack_commands(self._commands[each].words for each in places))
-            for node, places in by_node.items()
+            Request(node, indices, pack_commands(self._commands[each].words for each in indices))
+            for node, indices in by_node.items()
         ]
 
     def take(self, request: Request, replies: list[Any]) -> None:
         again = []
-        for place, reply in zip(request.places, replies, strict=True):
-            self.replies[place] = reply
-            if isinstance(reply, Exception) and self._num_tries < _MOST_TRIES and self._mend(place, reply):
-                again.append(place)
+        for index, reply in zip(request.indices, replies, strict=True):
+            self.replies[index] = reply
+            if isinstance(reply, Exception) and self._num_tries < _MOST_TRIES and self._mend(index, reply):
+                again.append(index)
         self.pending = [*self.pending, *again]
 
     def give_up(self, error: Exception) -> None:
-        for place in self.pending:
-            self.replies[place] = error
+        for index in self.pending:
+            self.replies[index] = error
         self.pending = []
 
     def outlived(self) -> Exception | None:
-        """The loss of a connection, if no reply shows it."""
+        """The error of a lost connection that a retry got over, so that it can still be counted."""
         if self._lost_connection and not any(isinstance(reply, Exception) for reply in self.replies):
             return self._lost_connection
         return None
 
-    def _mend(self, place: int, error: Exception) -> bool:
+    def _mend(self, index: int, error: Exception) -> bool:
         """Whether another try may succeed."""
         if isinstance(error, exceptions.NoScriptError):
-            key, words, source = self._commands[place]
-            self._commands[place] = Command(key, ("EVAL", source, *words[2:]))
+            key, words, source = self._commands[index]
+            self._commands[index] = Command(key, ("EVAL", source, *words[2:]))
         elif needs_new_connection(error):
             self.doubts_layout, self._lost_connection = True, error
         elif isinstance(error, exceptions.MovedError):

@@ -42,13 +42,13 @@ class Leases:
             await self._redis.execute_all([command("ZREM", self._key, *some)])
 
     async def remove_ended(self, stream_ids: list[str]) -> None:
-        """Unless Redis has it as open: a failover has then lost its end, and it is to be adopted again."""
+        """Removes the leases of ended streams. One whose end a Redis failover lost stays, to be adopted."""
         for some in chunks(stream_ids, _MOST_EXAMINED):
             still_open = await self._open_among(some)
             await self.remove([each for each in some if each not in still_open])
 
     async def take_lapsed(self) -> list[Orphan]:
-        """All that have run out. Those of streams that are over are removed."""
+        """Takes the leases that have run out, and returns their open streams. The others are removed."""
         orphans: list[Orphan] = []
         cutoff = b""
         while True:
@@ -75,7 +75,7 @@ class Leases:
         return self._redis.scripts.for_key("lease", self._key, which, pack(stream_ids))
 
     async def _renew_keys(self, stream_ids: list[str]) -> list[Orphan]:
-        """Describes those that are open."""
+        """Extends the expiry of the streams' keys. Returns an `Orphan` for each that is open."""
         replies = await self._redis.run_each("renew", [(each,) for each in stream_ids])
         _check_all_but_damaged(replies)
         found, prompts = [], set()

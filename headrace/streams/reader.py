@@ -1,4 +1,4 @@
-"""Reads a stream whole: live from pub/sub, and from the log whenever that may have lost something."""
+"""Reads a stream with no gap or repeat: live from pub/sub, and from the log when a message may be lost."""
 
 import asyncio
 import time
@@ -12,6 +12,8 @@ from headrace.streams.subscriber import Subscriber
 
 
 class _Inbox:
+    """Buffers one reader's pub/sub messages. `put(None)` means that some may have been lost."""
+
     def __init__(self, size: int, silence_s: float) -> None:
         self.messages: deque[bytes] = deque()
         self.behind = False  # the log may hold events that `messages` does not
@@ -38,7 +40,7 @@ class _Inbox:
         self._timer.cancel()
 
     def _tick(self) -> None:
-        if not self._heard:  # a lost last message leaves no gap to notice
+        if not self._heard:  # check the log: losing the newest message leaves no gap to notice
             self.put(None)
         self._heard = False
         self._timer = self._loop.call_later(self._silence_s, self._tick)
@@ -61,7 +63,7 @@ class Reader:
                 while True:
                     if inbox.messages:
                         event = parse_event(inbox.messages.popleft())
-                        inbox.behind |= event["seq"] > after + 1
+                        inbox.behind |= event["seq"] > after + 1  # a gap, which the log fills
                         events = [event] if event["seq"] == after + 1 else []
                     elif inbox.behind:
                         events, end = await self._read(stream_id, after, inbox)
@@ -88,6 +90,7 @@ class Reader:
             inbox.close()
 
     async def _read(self, stream_id: str, after: int, inbox: _Inbox) -> Page:
+        """Reads a page of the log, and retries for `patience_s` while Redis is down."""
         began = time.monotonic()
         while True:
             inbox.behind = False

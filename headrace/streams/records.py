@@ -22,14 +22,14 @@ class SharedPrompt(NamedTuple):
 class Records(NamedTuple):
     streams: list[tuple[Any, ...]]  # calls of create.lua
     prompts: list[SharedPrompt]
-    size: int  # about their bytes
+    size: int  # in bytes, roughly
 
 
 class Kept(NamedTuple):
-    """Makes a lone stream a stored response."""
+    """The record of a background response, which is stored with its stream."""
 
     record: bytes
-    ttl_s: int  # from its end
+    ttl_s: int  # from the stream's end
 
 
 def make_records(specs: list[StreamSpec], kept: Kept | None = None) -> Records:

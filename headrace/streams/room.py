@@ -54,7 +54,7 @@ class Room:
                 self._rests_until = time.monotonic() + _REST_S * (num_streams - len(finished))
 
     async def drop_responses(self, stream_ids: list[str]) -> None:
-        """With their streams."""
+        """Deletes stored responses, with their streams."""
         for some in chunks(stream_ids, _CHUNK):
             await self._redis.execute_all(
                 [command("DEL", self._redis.keyspace.response(each)) for each in some]
@@ -62,7 +62,7 @@ class Room:
         await self.drop(stream_ids, spares_claimed=False)
 
     async def drop(self, stream_ids: list[str], spares_claimed: bool) -> list[str]:
-        """Returns those that are gone. A shared prompt goes once none of its streams is open."""
+        """Deletes streams, and returns those that are gone. A shared prompt goes with its last open one."""
         gone: dict[str, bytes] = {}
         for some in chunks(stream_ids, _CHUNK):
             replies = checked(await self._redis.run_each("drop", [(each, spares_claimed) for each in some]))

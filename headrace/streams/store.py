@@ -35,7 +35,7 @@ class Page(NamedTuple):
 
 
 class Store:
-    """Raises UnavailableError where Redis fails. Calls that come together share a round trip."""
+    """The streams in Redis. Raises UnavailableError if Redis fails. Concurrent calls share a round trip."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.keyspace, self.redis = keyspace, RedisClient(keyspace)
@@ -51,11 +51,11 @@ class Store:
 
     @property
     def num_errors(self) -> int:
-        """Round trips that failed, and connections that its subscribers lost."""
+        """The number of round trips that failed, and of connections that its subscribers lost."""
         return self.redis.errors.count
 
     def subscriber(self) -> Subscriber:
-        """A new one, for the caller to keep and to close."""
+        """Makes a pub/sub subscriber, which the caller must close."""
         return Subscriber(self.redis)
 
     async def ping(self) -> None:
@@ -66,11 +66,14 @@ class Store:
         return bool(await self.room.making_room(partial(self._creation.create, make_records(specs, kept))))
 
     async def discard(self, stream_ids: Iterable[str]) -> None:
-        """Deletes those that nobody has claimed, with their leases."""
+        """Deletes those of the streams that no replica has claimed, with their leases."""
         await self._discard(list(stream_ids))
 
     async def reserve(self, idempotency_key: str, digest: str, stream_ids: list[str]) -> list[str]:
-        """The ids that were first given with this key. `digest` is the request's."""
+        """Records stream ids under an idempotency key. Returns the ids that were first recorded under it.
+
+        `digest` is the request's hash, which must equal the first one.
+        """
         record = to_json({"v": _SUBMISSION_VERSION, "digest": digest, "streams": stream_ids})
         key, ttl_s = self.keyspace.submission(idempotency_key), self.keyspace.finished_ttl_s
         first = json.loads(
@@ -85,14 +88,14 @@ class Store:
         return bool(await self.redis.exists(self.keyspace.keys(stream_id)[0]))
 
     async def lease(self, stream_ids: Iterable[str], ended_ids: Iterable[str] = ()) -> list[Orphan]:
-        """Renews the leases of open streams, removes those of ended ones, and takes all that have run out."""
+        """Renews open streams' leases and removes ended ones'. Takes and returns those that have run out."""
         open_ids, ended_ids = list(stream_ids), list(ended_ids)
         await self._leases.renew(open_ids)
         await self._leases.remove_ended(ended_ids)
         return await self._leases.take_lapsed()
 
     async def lease_older_records(self) -> None:
-        """Gives a lease that has run out to each open stream without one, as those from before leases are."""
+        """Gives an expired lease to each open stream that has none, so that it is adopted."""
         await self._leases.add_missing()
 
     async def lead(self, cluster_id: str, router_id: str, ttl_ms: int) -> str:
@@ -104,29 +107,30 @@ class Store:
         await self.redis.run("resign", self.keyspace.leader(cluster_id), router_id)
 
     async def publish(self, messages: Mapping[str, bytes]) -> None:
-        """By channel."""
+        """Publishes each message on the channel that is its key."""
         await self.redis.execute_all([command(self.keyspace.publish, *each) for each in messages.items()])
 
     async def set_demands(self, replicas: Mapping[str, float]) -> None:
-        """By `pool_id`."""
+        """Stores the number of replicas that each model's load would fill, by `pool_id`."""
         keys = {self.keyspace.demand(pool): count for pool, count in replicas.items()}
         await self.redis.execute_all([command("SET", key, count, "EX", 5) for key, count in keys.items()])
 
     async def demand(self, pool: str) -> float | None:
-        """None while there is no router."""
+        """Reads what `set_demands` stored. None while there is no router."""
         stored = await self.redis.get(self.keyspace.demand(pool))
         return None if stored is None else float(stored)
 
     async def order(self, replica_ids: list[str], order: Order) -> None:
-        """Each replica finds it with its next report."""
+        """Queues an order for these replicas. Each takes it with its next report."""
         keys, text = map(self.keyspace.orders, replica_ids), order.to_json()
         await self.redis.execute_all([self.redis.scripts.for_key("order", key, text) for key in keys])
 
     async def claim(
         self, stream_id: str, replica: str = "", turn: int = 0, held: Claim | None = None
     ) -> Claim | None:
-        """Fences off any earlier writer, unless that is `held`. None if it is over or had a later turn.
+        """Makes a replica the stream's only writer, and returns the stream's request and progress.
 
+        Returns `held` if that claim is still current, and None if the stream is over or has had a later turn.
         A stream that lacks a part is ended with an error. An unreadable one raises HeadraceError.
         """
         attempt = f"{turn} {secrets.token_hex(8)} {replica}"
@@ -138,18 +142,18 @@ class Store:
             return None
         own = parse_record(stream_id, *reply[:2])
         prompt, last_seq, text_length, ids, first_token_ms = reply[2:]
-        if (spec := await self._completed(own, prompt) if prompt else own) is None:
+        if (spec := await self._with_shared_prompt(own, prompt) if prompt else own) is None:
             return None
         first_token_ms = float(first_token_ms) if first_token_ms else None
         return Claim(spec, attempt, last_seq, unpack_ids(ids), text_length, first_token_ms)
 
     async def spec(self, stream_id: str) -> StreamSpec:
-        """A finished stream comes without a prompt that it shared, which is kept only for open ones."""
+        """Reads a stream's request. A finished stream lacks a shared prompt, which only open ones keep."""
         version, request, prompt, is_done = await self._record((stream_id,))
         if version is None:
             raise _unknown(stream_id)
         own = parse_record(stream_id, version, request)
-        if (spec := await self._completed(own, prompt) if prompt and not is_done else own) is None:
+        if (spec := await self._with_shared_prompt(own, prompt) if prompt and not is_done else own) is None:
             raise NotFoundError(f"Redis has lost the prompt of stream {stream_id}.")
         return spec
 
@@ -163,7 +167,7 @@ class Store:
         return page
 
     async def read_many(self, after: Mapping[str, int]) -> dict[str, Page | None]:
-        """The same by stream id, with None for an unknown stream."""
+        """Reads a page of each stream after its seq in `after`. An unknown stream gets None."""
         calls = [(stream_id, seq, PAGE_EVENTS) for stream_id, seq in after.items()]
         replies = checked(await self.redis.run_each("read", calls))
         return {call[0]: _page(reply, call[1]) for call, reply in zip(calls, replies, strict=True)}
@@ -189,7 +193,7 @@ class Store:
         await self._finish(stream_id, "error", code=code, message=message)
 
     async def _finish(self, stream_id: str, type: str, **fields: Any) -> None:
-        """Takes the stream from its replica, which learns of it at its next write."""
+        """Appends the last event and fences off the replica, which learns of it at its next write."""
         event = to_json(make_event(type, _FILLED_IN, _FILLED_IN, **fields))
         if await self._end((stream_id, event, time.time())) is None:
             raise _unknown(stream_id)
@@ -199,8 +203,8 @@ class Store:
         with suppress(NotFoundError):
             await self.fail(stream_id, lost["code"], lost["message"])
 
-    async def _completed(self, own: StreamSpec, prompt: bytes) -> StreamSpec | None:
-        """With its shared prompt. If that is gone, it ends the stream."""
+    async def _with_shared_prompt(self, own: StreamSpec, prompt: bytes) -> StreamSpec | None:
+        """Adds the prompt that a stream shares with other choices. If that is gone, ends the stream."""
         if (shared := self._prompts.get(prompt) or await self._prompt(prompt)) is None:
             await self._fail_as_lost(own.id)
             return None

@@ -1,4 +1,4 @@
-"""A replica's blocking connection, for its publishing thread."""
+"""A replica's blocking connection to Redis, for its output thread."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from headrace.streams.keys import Keyspace
 from headrace.streams.scripts import FENCED, Scripts, Write, pack_ids
 
 _MOST_ORDERS = 256
-_DAMAGED = ("WRONGTYPE", "specified in XADD")  # in an error that comes of one stream's own keys
+_DAMAGED = ("WRONGTYPE", "specified in XADD")  # errors that concern only one stream's keys
 
 
 class Writer:
@@ -24,34 +24,34 @@ class Writer:
         return self._redis.errors.count
 
     def append(self, writes: list[Write]) -> list[int]:
-        """One round trip for all streams. Returns each one's last seq in Redis, or FENCED."""
-        return self._lasts(writes, self._execute(self._appending(writes)))
+        """Appends the streams' events in one round trip. Returns each one's last seq in Redis, or FENCED."""
+        return self._last_seqs(writes, self._execute(self._append_commands(writes)))
 
     def report(self, cluster_id: str, report: Report) -> list[Order]:
-        """Returns what the router has asked of this replica since."""
-        return _orders(self._execute(self._reporting(cluster_id, report))[1])
+        """Publishes a report. Returns the router's orders since the last one."""
+        return _orders(self._execute(self._report_commands(cluster_id, report))[1])
 
     def send(
         self, writes: list[Write], cluster_id: str, report: Report | None
     ) -> tuple[list[int], list[Order]]:
-        """Both of those, and the report is published first."""
+        """Does `report` and then `append`, in one round trip where Redis keeps their order."""
         if report is None:
             return self.append(writes), []
-        publish, take_orders = self._reporting(cluster_id, report)
+        publish, take_orders = self._report_commands(cluster_id, report)
         if self._keyspace.is_cluster:  # whose nodes keep no order among them
             self._execute([publish])
-            *appended, orders = self._execute([*self._appending(writes), take_orders])
+            *appended, orders = self._execute([*self._append_commands(writes), take_orders])
         else:
-            _, *appended, orders = self._execute([publish, *self._appending(writes), take_orders])
-        return self._lasts(writes, appended), _orders(orders)
+            _, *appended, orders = self._execute([publish, *self._append_commands(writes), take_orders])
+        return self._last_seqs(writes, appended), _orders(orders)
 
-    def _reporting(self, cluster_id: str, report: Report) -> list[Command]:
+    def _report_commands(self, cluster_id: str, report: Report) -> list[Command]:
         return [
             command(self._keyspace.publish, self._keyspace.reports_channel(cluster_id), report.to_json()),
             command("LPOP", self._keyspace.orders(report.status.id), _MOST_ORDERS),
         ]
 
-    def _appending(self, writes: list[Write]) -> list[Command]:
+    def _append_commands(self, writes: list[Write]) -> list[Command]:
         calls = [
             (
                 each.stream_id,
@@ -76,15 +76,15 @@ class Writer:
                 raise reply
         return replies
 
-    def _lasts(self, writes: list[Write], replies: list[Any]) -> list[int]:
-        lasts = self._scripts.by_stream(replies, len(writes))
-        for place, last in enumerate(lasts):
+    def _last_seqs(self, writes: list[Write], replies: list[Any]) -> list[int]:
+        last_seqs = self._scripts.by_stream(replies, len(writes))
+        for index, last in enumerate(last_seqs):
             if isinstance(last, Exception):
                 self._redis.errors.note(last)
                 if not any(sign in str(last) for sign in _DAMAGED):
                     raise last
-                lasts[place] = FENCED
-        return lasts
+                last_seqs[index] = FENCED
+        return last_seqs
 
 
 def _orders(stored: list[bytes] | None) -> list[Order]:

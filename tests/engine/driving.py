@@ -144,7 +144,7 @@ def with_planted_drafts(engine, prompt, output):
         drafts = Drafts(counts * 0, {}, {}, [])
         if counts[0] == 1 and (length := int(slots.starts[0]) + 1) > len(prompt):
             guess = [*expected[length : length + length % 7], *[5, 6] * (length % 3 == 0)]
-            drafts.counts[0] = engine.scheduler.make_room(0, min(len(guess), len(expected) - length - 1))
+            drafts.counts[0] = engine.scheduler.reserve_drafts(0, min(len(guess), len(expected) - length - 1))
             drafts.guesses[0] = guess[: drafts.counts[0]]
         return drafts
 

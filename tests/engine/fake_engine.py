@@ -159,7 +159,7 @@ class FakeEngine:
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = slots.starts.item(slot)
         wanted = (slots.gap * (slots.starts < slots.num_to_compute)).sum()
-        counts = self.scheduler.spend(self.budget)
+        counts = self.scheduler.schedule_tokens(self.budget)
         assert (counts >= 0).all() and (counts <= slots.gap).all() and counts.sum() <= self.budget
         assert self.cache.windows or counts.sum() == min(self.budget, wanted)
         assert counts.any() or self.in_flight or not self.live or self.cache.tiers.is_copying, "it is stuck"
@@ -198,7 +198,7 @@ class FakeEngine:
             start = slots.starts[slot]
             if counts[slot] == slots.gap[slot] == 1 and start >= sequence.num_prompt_tokens:
                 count = min(self.drafting.choice([0, 1, 4, MAX_DRAFTS]), sequence.num_to_compute - start - 1)
-                num_drafts[slot] = self.scheduler.make_room(slot, count)
+                num_drafts[slot] = self.scheduler.reserve_drafts(slot, count)
                 assert 0 <= num_drafts[slot] <= count
         return num_drafts
 

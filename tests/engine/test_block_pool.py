@@ -18,7 +18,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool = BlockPool(NUM_BLOCKS)
         self.tables = []  # the blocks of each holder
         self.cached = {}  # hash -> block
-        self.twins = {}  # block -> hash, which another held block had
+        self.duplicates = {}  # block -> hash, which another held block had
         self.released = []  # every block ever released, in order
         self.reported = set()
 
@@ -42,7 +42,7 @@ class PoolMachine(RuleBasedStateMachine):
         if self.cached.setdefault(block_hash, block) not in self.held:
             self.cached[block_hash] = block
         if self.cached[block_hash] != block:
-            self.twins[block] = block_hash
+            self.duplicates[block] = block_hash
 
     @rule(hashes=hash_lists, num_partial=st.integers(0, 2))
     def admit(self, hashes, num_partial):
@@ -66,9 +66,9 @@ class PoolMachine(RuleBasedStateMachine):
         table = self.tables[index % len(self.tables)]
         self.pool.release(table)
         while table:
-            if table[-1] in self.twins:
-                self.publish(table[-1], self.twins[table[-1]])
-                del self.twins[table[-1]]
+            if table[-1] in self.duplicates:
+                self.publish(table[-1], self.duplicates[table[-1]])
+                del self.duplicates[table[-1]]
             self.released.append(table.pop())
         del self.tables[index % len(self.tables)]
 

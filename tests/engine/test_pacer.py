@@ -15,7 +15,7 @@ def simulate(seconds_per_token, num_streams, target_s=0.16):
 
     def step():
         scheduler.allocate()
-        counts = scheduler.spend(pacer.budget(slots))
+        counts = scheduler.schedule_tokens(pacer.budget(slots))
         assert counts[:num_streams].all()
         plan = slots.advance(counts, 0 * counts)
         positions = [

@@ -121,7 +121,7 @@ def test_a_decode_step_sends_only_the_blocks_that_are_new(tiny_model):
     launch = engine.runner.launch
     engine.runner.launch = lambda step: steps.append(step) or launch(step)
     run(engine, make_sequence("a", random_ids(300), 40, repetition_penalty=1.2))
-    assert list(steps[0].joined) == [0] and not any(step.joined for step in steps[1:])
+    assert list(steps[0].admitted) == [0] and not any(step.admitted for step in steps[1:])
     assert [len(step.new_blocks[0]) for step in steps if step.new_blocks[0]] == [19, 1, 1, 1]
 
 

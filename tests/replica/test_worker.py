@@ -8,7 +8,7 @@ import redis
 
 from headrace.protocol.cluster import Assignments, Report
 from headrace.replica.intake import Intake
-from headrace.replica.publisher import MOST_STEPS_AHEAD
+from headrace.replica.publisher import MAX_STEPS_AHEAD
 from tests.models.shapes import SHAPES
 from tests.replica.bench import resume, run
 from tests.serving import until
@@ -85,7 +85,7 @@ async def test_without_redis_it_runs_only_so_far_ahead_and_loses_nothing(bench, 
         resume(worker, engine)
         await until(lambda: not publisher._has_room() and publisher._num_read == publisher._num_posted)
         await asyncio.sleep(0.2)
-        assert MOST_STEPS_AHEAD // 2 < engine.slots.num_tokens[0] <= 3 + 4 + MOST_STEPS_AHEAD
+        assert MAX_STEPS_AHEAD // 2 < engine.slots.num_tokens[0] <= 3 + 4 + MAX_STEPS_AHEAD
     await running
     assert [token["position"] for token in (await bench.store.result(stream_id)).tokens] == list(range(400))
 
@@ -96,7 +96,7 @@ async def test_the_engine_goes_on_while_redis_is_slow_to_answer(bench, monkeypat
     monkeypatch.setattr(worker._publisher._writer, "send", lambda *given: answer.wait() and send(*given))
     running = asyncio.create_task(run(worker, await bench.submit(max_tokens=400)))
     try:
-        await until(lambda: engine.slots.num_tokens[0] > MOST_STEPS_AHEAD // 2)
+        await until(lambda: engine.slots.num_tokens[0] > MAX_STEPS_AHEAD // 2)
     finally:
         answer.set()
     assert await running

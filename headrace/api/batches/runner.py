@@ -42,22 +42,22 @@ class _Running(NamedTuple):
 
 
 class Runner:
-    """`routers` have the routes that answer the lines. `count_places` asks for the cluster's places."""
+    """`routers` have the routes that answer the lines. `count_slots` asks for the cluster's slots."""
 
     def __init__(
         self,
         settings: Settings,
         redis: RedisClient,
         routers: Iterable[APIRouter],
-        count_places: Callable[[], Awaitable[int]],
+        count_slots: Callable[[], Awaitable[int]],
     ) -> None:
         own_bytes = (settings.tenant_storage_mib or 0) << 20
         ledger = Ledger(redis, Limits(settings.storage_mib << 20, own_bytes, len(settings.all_keys) or 1))
         self.files, self.batches = Files(ledger), Batches(ledger, settings.file_ttl_s)
         self._sender = Sender(routers, settings.request_memory_mib << 20)
         self.endpoints = self._sender.endpoints
-        self._settings, self._count_places = settings, count_places
-        self._places, self._counted = 1, -math.inf
+        self._settings, self._count_slots = settings, count_slots
+        self._num_slots, self._counted = 1, -math.inf
         self._running: dict[str, _Running] = {}
         self._woken = asyncio.Event()
         self._leasing: asyncio.Task[None] | None = None
@@ -114,15 +114,17 @@ class Runner:
         self.wake()
 
     async def _concurrency(self, owner: str, endpoint: str) -> int:
-        """A tenant's batches divide the places among them. The router divides them among tenants."""
+        """A tenant's batches divide the slots among them. The router divides them among tenants."""
         if time.monotonic() > self._counted + _RESIZE_S:
             self._counted = time.monotonic()
             with suppress(HeadraceError, TimeoutError):
                 async with asyncio.timeout(_ROUTER_PATIENCE_S):
-                    self._places = await self._count_places()
+                    self._num_slots = await self._count_slots()
         has_embedder = endpoint == "/v1/embeddings" and self._settings.embedding_model
-        places = (
-            _ENCODER_CONCURRENCY if has_embedder or endpoint in ("/v1/rerank", "/v1/score") else self._places
+        num_slots = (
+            _ENCODER_CONCURRENCY
+            if has_embedder or endpoint in ("/v1/rerank", "/v1/score")
+            else self._num_slots
         )
         num_batches = sum(each.lease.tenant == owner for each in self._running.values())
-        return max(places // max(num_batches, 1), 1)
+        return max(num_slots // max(num_batches, 1), 1)

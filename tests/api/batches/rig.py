@@ -24,7 +24,7 @@ from headrace.protocol.requests import CompletionRequest
 from headrace.settings import Settings
 from headrace.streams.client import RedisClient
 
-URL, PLACES, MIB = "/v1/completions", 4, 1 << 20
+URL, SLOTS, MIB = "/v1/completions", 4, 1 << 20
 
 
 def line(custom_id, prompt=None, **fields):
@@ -79,7 +79,7 @@ class Rig:
     def add_runner(self, runs=True):
         routes = APIRouter()
         routes.post(URL)(self._complete)
-        runner = Runner(self.settings, self.redis, [routes], lambda: asyncio.sleep(0, PLACES))
+        runner = Runner(self.settings, self.redis, [routes], lambda: asyncio.sleep(0, SLOTS))
         self.stack.push_async_callback(runner.hand_over)
         if runs:
             runner.start()

@@ -10,7 +10,7 @@ from headrace.storage.ledger import FencedError
 from headrace.storage.records import Progress
 from headrace.streams.fitness import COMMANDS
 from headrace.streams.keys import Keyspace
-from tests.api.batches.rig import PLACES, line
+from tests.api.batches.rig import SLOTS, line
 from tests.serving import until
 from tests.streams.conftest import redis_cluster, sentinel  # noqa: F401
 
@@ -33,7 +33,7 @@ async def half_done(rig):
     await rig.start()
     batch = await rig.submit(ROWS)
     await rig.watch(batch, lambda now: now.request_counts.completed == 20)
-    await until(lambda: rig.waiting[""] == PLACES)
+    await until(lambda: rig.waiting[""] == SLOTS)
     await rig.ada.files.delete(batch.input_file_id)
     return batch
 
@@ -56,7 +56,7 @@ async def test_a_runner_that_hangs_loses_its_batch_and_writes_no_more(rig, monke
     (stale,) = rig.runner._running.values()
     rig.runner._leasing.cancel()
     rig.add_runner()
-    await until(lambda: rig.waiting[""] == 2 * PLACES)
+    await until(lambda: rig.waiting[""] == 2 * SLOTS)
     rig.open.set()
     await check_whole(rig, batch)
     assert stale.task.done() and not stale.task.exception()

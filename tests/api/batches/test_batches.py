@@ -5,7 +5,7 @@ import pytest
 
 from headrace.api.batches import runner
 from headrace.protocol.errors import QueueFullError, StreamError, UnavailableError
-from tests.api.batches.rig import MIB, PLACES, URL, jsonl, line
+from tests.api.batches.rig import MIB, SLOTS, URL, jsonl, line
 from tests.serving import until
 
 pytestmark = pytest.mark.anyio
@@ -102,7 +102,7 @@ async def test_an_early_end_keeps_the_answers_and_lists_the_other_lines(rig, end
     await rig.start()
     batch = await rig.submit([line("done"), *(line(i, "wait") for i in range(9))])
     await rig.watch(batch, lambda now: now.request_counts.completed)
-    await until(lambda: rig.waiting[""] == PLACES)
+    await until(lambda: rig.waiting[""] == SLOTS)
     await rig.ada.files.delete(batch.input_file_id)
     if ending == "cancelled":
         assert (await rig.ada.batches.cancel(batch.id)).cancelling_at
@@ -110,7 +110,7 @@ async def test_an_early_end_keeps_the_answers_and_lists_the_other_lines(rig, end
         await rig.redis.hset(f"{rig.keyspace.storage()}:{batch.id}", "deadline", 1)
     batch = await rig.ended(batch)
     assert (batch.status, counts(batch)) == (ending, (10, 1, 9)) and getattr(batch, f"{ending}_at")
-    assert (len(rig.requests), rig.waiting[""]) == (1 + PLACES, 0)
+    assert (len(rig.requests), rig.waiting[""]) == (1 + SLOTS, 0)
     assert list(await rig.read(batch.output_file_id)) == ["done"]
     errors = await rig.read(batch.error_file_id)
     assert {id: each["error"]["code"] for id, each in errors.items()} == dict.fromkeys(
