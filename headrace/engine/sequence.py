@@ -38,7 +38,7 @@ class Sequence:
     readout: "Readout | None" = None  # collects the prompt's logprobs or embedding; None once done
     images: list[PromptImage] = field(default_factory=list)
     embedded: list[EmbeddedImage] = field(default_factory=list)
-    places: "Ints | None" = None  # its first positions' rows of the rotary tables: time, height and width
+    mrope_positions: "Ints | None" = None  # up to its last image: rotary rows for time, height and width
     rotary_shift: int = 0  # added to any other position, it gives that row
     short_context: int = 0  # while it has LongRoPE's short factors, which reach no further
     speculative: bool = False

@@ -45,7 +45,7 @@ _PIECES = (
 )
 _WHOLE = ((Piece(0, 259), Piece(0, 23), Piece(0, 3)),)
 _BLOCKS = (range(18, 1, -1), (0, 19), (1,))
-_IMAGE_ROW = (1, 1)  # the sequence and the position that get an embedding and a place of their own
+_IMAGE_ROW = (1, 1)  # the sequence and the position that get an embedding and M-RoPE positions
 _ADAPTED = 1  # the sequence that has an adapter, where the model takes them
 _NUM_DRAWS = 6
 _TOLERANCES = {"float32": 0.005, "float16": 0.02, "bfloat16": 0.08}  # of a row's error, over its length
@@ -187,9 +187,9 @@ def _random_adapter(decoder: Decoder) -> Ints:
 
 def _add_image(batch: Batch, row: int, decoder: Decoder) -> Batch:
     parts = dense(decoder.embedding.weight[: 1 + decoder.num_deep_features]).float() * decoder.embedding_scale
-    rows, places = np.array([row], np.int32), np.array([[0, 1, 0]], np.int32)
+    rows, positions = np.array([row], np.int32), np.array([[0, 1, 0]], np.int32)
     return replace(
-        batch, embedded_rows=rows, embeddings=parts.reshape(1, -1), placed_rows=rows, places=places
+        batch, embedded_rows=rows, embeddings=parts.reshape(1, -1), mrope_rows=rows, mrope_positions=positions
     )
 
 

@@ -34,9 +34,9 @@ class Batch:
     # The rows, ascending, whose input is a row of `embeddings` and not their token's embedding.
     embedded_rows: Ints | None = None
     embeddings: "Tensor | None" = None  # float32 [those rows, parts * hidden size]
-    # The rows, ascending, whose rotary positions are a row of `places`: time, height and width.
-    placed_rows: Ints | None = None
-    places: Ints | None = None
+    # The rows, ascending, with M-RoPE positions: a row of `mrope_positions` has time, height and width.
+    mrope_rows: Ints | None = None
+    mrope_positions: Ints | None = None
 
     @property
     def num_rows(self) -> int:

@@ -203,7 +203,7 @@ class Backend(Platform, Protocol):
     def load_rotary(self, table: torch.Tensor, axes: torch.Tensor | None = None) -> Weights:
         """`table` is float32 [position, cos | sin], and may cover only the front of a head.
 
-        A row's position in it is the token's, plus its slot's `rotary_shift`. A row that the batch places has
+        A row's position in it is the token's, plus its slot's `rotary_shift`. An M-RoPE row has
         three instead, and `axes` says which of them each frequency takes; without it, the first.
         """
 

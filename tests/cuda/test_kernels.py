@@ -169,7 +169,7 @@ def test_a_batchs_images_are_gone_from_the_next(table, batch, device):
     plain = forward(batch).clone()
     for images in (
         {"embedded_rows": rows, "embeddings": noise[2, :1]},
-        {"placed_rows": rows, "places": np.array([[1, 2, 3]], np.int32)},
+        {"mrope_rows": rows, "mrope_positions": np.array([[1, 2, 3]], np.int32)},
     ):
         assert (forward(replace(batch, **images)) != plain).any(1).tolist() == [False, True, False]
         assert torch.equal(forward(batch), plain)
@@ -190,7 +190,7 @@ def test_rotary_and_the_write_to_the_cache(noise, table, batch, size, turned, no
     heads = Heads(6, 2, size, 1.0, rotary, 37, 0.0, *map(norms.get, "qkv"))
     table.states[0, ROTARY_SHIFT], table.states[1, ROTARY_SHIFT] = -4, 30
     places = np.array([[3, 9, 27], [0, 39, 1]], np.int32)
-    batch = replace(batch, placed_rows=np.array([8, 18], np.int32), places=places)
+    batch = replace(batch, mrope_rows=np.array([8, 18], np.int32), mrope_positions=places)
 
     def program(ops, x, other, cache):
         queries = ops.rotate_and_store(x, heads, cache)

@@ -82,7 +82,7 @@ def test_attention(name, variant, dtype):
 @pytest.mark.parametrize(("variant", "dtype"), EVERY_KERNEL)
 def test_shifted_and_placed_rows(variant, dtype):
     places = np.array([[2, 2, 2], [2, 2, 3], [2, 3, 2], [9, 5, 7]], np.int32)
-    extras = {"shift": 5, "placed_rows": np.array([2, 3, 4, 11], np.int32), "places": places}
+    extras = {"shift": 5, "mrope_rows": np.array([2, 3, 4, 11], np.int32), "mrope_positions": places}
     assert_like_reference(SHAPES["odd"], variant, dtype, [[chunk(0, 9), chunk(0, 5, 20)]], **extras)
 
 

@@ -19,7 +19,7 @@ from headrace.engine.tiers.loads import CopyError, Rows
 if TYPE_CHECKING:
     from headrace.engine.tiers.copier import Copier
 
-_Place = tuple[Container[bytes], Callable[[list[bytes]], Rows]]
+_Location = tuple[Container[bytes], Callable[[list[bytes]], Rows]]
 
 
 class AnyOf:
@@ -38,23 +38,23 @@ class Reader:
         self, groups: list[Group], copier: "Copier", host: HostTier | None, disk: DiskTier | None
     ) -> None:
         self._groups, self._block_bytes = groups, copier.block_bytes
-        self._in_memory: list[list[_Place]] = []
-        self._anywhere: list[list[_Place]] = []
+        self._in_memory: list[list[_Location]] = []
+        self._anywhere: list[list[_Location]] = []
         for number, group in enumerate(groups):
             pools: list[tuple[BlockPool, Callable[[list[int]], Rows]]] = [
                 (group.pool, partial(copier.read, number))
             ]
             if host:  # first, which spares the device
                 pools.insert(0, (host.pools[number], copier.host_rows(number).__getitem__))
-            places: list[_Place] = [(pool, partial(_read_unheld, pool, copy)) for pool, copy in pools]
-            self._in_memory.append(places)
+            locations: list[_Location] = [(pool, partial(_read_unheld, pool, copy)) for pool, copy in pools]
+            self._in_memory.append(locations)
             self._anywhere.append(
-                [*places, (disk.stored(number), partial(disk.read, number))] if disk else places
+                [*locations, (disk.stored(number), partial(disk.read, number))] if disk else locations
             )
 
     def depth(self, hashes: list[bytes]) -> int:
         """The last edge where a sequence can resume from this replica's blocks."""
-        stored = (AnyOf(*(each for each, _ in places)) for places in self._anywhere)
+        stored = (AnyOf(*(each for each, _ in locations)) for locations in self._anywhere)
         return last_common_edge(self._groups, hashes, len(hashes), stored)
 
     def read(self, group: int, hashes: list[bytes]) -> Rows:
@@ -64,10 +64,10 @@ class Reader:
     def read_from_memory(self, group: int, hashes: list[bytes]) -> Rows:
         return self._read(group, hashes, self._in_memory[group])
 
-    def _read(self, group: int, hashes: list[bytes], places: list[_Place]) -> Rows:
+    def _read(self, group: int, hashes: list[bytes], locations: list[_Location]) -> Rows:
         parts = []
         for read, run in groupby(
-            hashes, lambda each: next((read for stored, read in places if each in stored), None)
+            hashes, lambda each: next((read for stored, read in locations if each in stored), None)
         ):
             if read is None:
                 break

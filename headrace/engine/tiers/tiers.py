@@ -211,11 +211,11 @@ class Tiers:
         """None if the disk has evicted one meanwhile."""
         origins: Origins = []
         for number, group in enumerate(self._groups):
-            places: list[tuple[Source | None, Container[bytes]]] = [(None, group.pool)]
-            places += [(source, source.stored(number)) for source in sources]
+            locations: list[tuple[Source | None, Container[bytes]]] = [(None, group.pool)]
+            locations += [(source, source.stored(number)) for source in sources]
             origins.append(own := {})
             for block_hash in group.needed_at(hashes, [edge]):
-                for source, stored in places:
+                for source, stored in locations:
                     if block_hash in stored:
                         own[block_hash] = source
                         break

@@ -24,7 +24,7 @@ _LOW_DETAIL_TOKENS = 70  # the least budget that the processor has
 
 
 class Gemma4:
-    has_places = False
+    has_mrope = False
 
     def __init__(self, config: Json, processor: Json) -> None:
         if config["text_config"].get("use_bidirectional_attention"):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Idefics3:
-    has_places = False
+    has_mrope = False
 
     def __init__(self, config: Json, processor: Json) -> None:
         self.token_id: int = config["image_token_id"]

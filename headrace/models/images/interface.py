@@ -25,7 +25,7 @@ class Grid(NamedTuple):
 class ImageModel(Protocol):
     token_id: int  # in a placeholder, each of these takes a row of the embeddings
     marker: list[int]  # what a chat template writes for an image. It has `token_id` once
-    has_places: bool  # the grid is one of tokens, whose rotary positions are their rows and columns
+    has_mrope: bool  # the grid is one of tokens, whose rotary positions are their rows and columns
 
     def grid(self, width: int, height: int, low_detail: bool) -> Grid:
         """Raises InvalidRequestError."""

@@ -36,7 +36,7 @@ _MAX_ASPECT = 200
 
 
 class Qwen:
-    has_places = True
+    has_mrope = True
 
     def __init__(self, config: Json, processor: Json) -> None:
         self.token_id: int = config["image_token_id"]

@@ -134,10 +134,11 @@ def _describe_batch(batch: Batch) -> native.Batch:
             batch.embeddings.data_ptr(),
         )
         described.num_embedded, described.embedding_size = batch.embeddings.shape
-    if batch.places is not None and batch.placed_rows is not None:
-        assert batch.places.dtype == batch.placed_rows.dtype == np.int32 and batch.places.flags.c_contiguous
-        described.placed_rows, described.places = batch.placed_rows.ctypes.data, batch.places.ctypes.data
-        described.num_placed = len(batch.placed_rows)
+    if batch.mrope_positions is not None and batch.mrope_rows is not None:
+        rows, positions = batch.mrope_rows, batch.mrope_positions
+        assert positions.dtype == rows.dtype == np.int32 and positions.flags.c_contiguous
+        described.placed_rows, described.places = rows.ctypes.data, positions.ctypes.data
+        described.num_placed = len(rows)
     return described
 
 

@@ -20,17 +20,17 @@ class Images:
         self._sources = device.zeros(max_rows).fill_(-1)  # each row's row of the embeddings, or -1
         self._header = device.zeros(4).view(torch.int64)  # their address, and their width
         self._embeddings: Tensor | None = None
-        self._has_places = False
+        self._has_mrope = False
 
     def write(self, batch: Batch) -> None:
         """Does nothing from one batch of text to the next."""
         device = self._device
-        if self._has_places:
+        if self._has_mrope:
             self.places.fill_(-1)
-        self._has_places = batch.places is not None
-        if batch.places is not None:
+        self._has_mrope = batch.mrope_positions is not None
+        if batch.mrope_positions is not None:
             places = np.full((batch.num_rows, 3), -1, np.int32)
-            places[batch.placed_rows] = batch.places
+            places[batch.mrope_rows] = batch.mrope_positions
             device.write(self.places.view(-1), places.ravel())
 
         if self._embeddings is not None:

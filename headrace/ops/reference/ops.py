@@ -31,8 +31,8 @@ class ReferenceOps:
         self._paged = PagedAttention(batch, table)
         self._adapters = RowAdapters(table.adapters, self._paged.adapters, dtype)
         self._places = (self._paged.positions + self._paged.rotary_shifts)[:, None].repeat(1, 3)
-        if batch.places is not None:
-            self._places[batch.placed_rows] = torch.from_numpy(batch.places).to(self._places)
+        if batch.mrope_positions is not None:
+            self._places[batch.mrope_rows] = torch.from_numpy(batch.mrope_positions).to(self._places)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         rows = table.weight[self._paged.token_ids.clamp(max=len(table.weight) - 1)]
