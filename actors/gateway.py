@@ -31,6 +31,7 @@ from headrace.api.reranking import Reranking
 from headrace.protocol.cluster import Answer, Question
 from headrace.protocol.encoder_input import EncoderInput
 from headrace.protocol.errors import StartupError, UnavailableError
+from headrace.protocol.tracing import start_tracing
 from headrace.router.calling import RESTART_S, RouterCaller
 from headrace.settings import Settings
 
@@ -70,12 +71,11 @@ class GatewayActor:
         cluster_id: str = "",
     ) -> None:
         await download_for_gateway(settings)
+        start_tracing(settings.otlp_traces_endpoint, "gateway")
 
-        gateway = self._gateway = Gateway(settings, call_router := RouterCaller(router), cluster_id)
+        gateway = self._gateway = Gateway(settings, RouterCaller(router), cluster_id)
         self._following = asyncio.create_task(gateway.models.follow(), context=contextvars.Context())
-        self._reporting = asyncio.create_task(
-            _report_errors(gateway, call_router), context=contextvars.Context()
-        )
+        self._reporting = asyncio.create_task(gateway.report_forever(), context=contextvars.Context())
         embeddings = Embeddings(gateway, None if embedder is None else partial(_encode, embedder))
         reranking = None if reranker is None else Reranking(settings, partial(_encode, reranker))
         self._app = create_app(gateway, embeddings, reranking, manager and partial(_manage, manager))
@@ -159,16 +159,6 @@ async def _manage(manager: DeploymentHandle, method: str, *arguments: Any) -> An
     if isinstance(answer, Exception):
         raise answer
     return answer
-
-
-async def _report_errors(gateway: Gateway, call_router: RouterCaller) -> None:
-    num_reported = 0
-    while True:
-        await asyncio.sleep(1)
-        if num_new := gateway.store.num_errors - num_reported:
-            with suppress(UnavailableError):
-                await call_router("count_gateway_errors", num_new)
-                num_reported += num_new
 
 
 async def _bind_when_free(settings: Settings) -> socket.socket:

@@ -22,6 +22,7 @@ from headrace.models.files import fetch_model
 from headrace.protocol.cluster import START_PATIENCE_S
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.protocol.registry import MAIN_MODEL, Files, pool_id
+from headrace.protocol.tracing import start_tracing
 from headrace.settings import Settings
 from headrace.streams.registry import StoredRegistry
 from headrace.streams.store import Store
@@ -54,6 +55,7 @@ class ReplicaActor:
         from headrace.replica.weights import ModelFiles
         from headrace.text.loading import load_text
 
+        start_tracing(settings.otlp_traces_endpoint, "replica")
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, pool_id(cluster_id, model)
         store = self._store = Store(settings.keyspace())
         folder = fetch_model(settings.model, code=settings.trust_remote_code, revision=settings.revision)

@@ -16,6 +16,7 @@ from headrace.deploy import preflight
 from headrace.deploy.driver_process import DriverProcess
 from headrace.deploy.models import locate_models
 from headrace.deploy.redis_server import redis_socket
+from headrace.deploy.request_log import locate_request_log
 from headrace.protocol.errors import StartupError, UnavailableError
 from headrace.settings import Settings
 
@@ -80,6 +81,8 @@ def run_cluster(settings: Settings, progress: Callable[[str], None] = lambda ste
 
 
 def _prepare(settings: Settings, progress: Callable[[str], None]) -> Settings:
+    if settings.request_log:
+        settings = settings.model_copy(update={"request_log": locate_request_log(settings.request_log)})
     preflight.check_redis(settings)
     preflight.check_ranks(settings)
     if settings.address:

@@ -45,6 +45,15 @@ Names = Annotated[list[str], NoDecode, BeforeValidator(_json_or_split)]
 Origins = Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, BeforeValidator(_json_or_split)]
 
 
+def _otlp_endpoint(text: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s]+(/\S*)?|grpc://[^/\s]+/?|[^/\s]+:\d+", text):
+        raise ValueError("must look like http://HOST:4317 (gRPC) or http://HOST:4318/v1/traces (HTTP)")
+    return text
+
+
+OtlpEndpoint = Annotated[str, AfterValidator(_otlp_endpoint)]
+
+
 def _named_paths(value: Any) -> Any:
     """vLLM's forms: each is name=path, or an object with a `name` and a `path`."""
     if isinstance(value, str):

@@ -28,6 +28,7 @@ from headrace.setting_types import (
     NamedPaths,
     Names,
     Origins,
+    OtlpEndpoint,
 )
 from headrace.streams.keys import Keyspace
 from headrace.vllm_settings import from_vllm
@@ -131,6 +132,10 @@ class Settings(BaseSettings):
     """The headers that they may send. Default: any."""
     allow_credentials: bool = False
     """Lets them send cookies, as a proxy in front may need."""
+    request_log: str | None = Field(None, min_length=1)
+    """A file for a line of JSON about each request. Default: one in ~/.local/state/headrace."""
+    otlp_traces_endpoint: OtlpEndpoint | None = None
+    """Sends OpenTelemetry spans there: http://HOST:4317 by gRPC, or http://HOST:4318/v1/traces by HTTP."""
     address: str | None = None
     """A Ray cluster that this machine is a node of: 'auto' or HOST:PORT. Default: an embedded one."""
     redis_url: SecretStr | None = None

@@ -51,6 +51,7 @@ _IGNORED_SWITCHES = (
 _IGNORED_VALUES = (
     "attention_backend",
     "block_size",
+    "collect_detailed_traces",
     "compilation_config",
     "distributed_executor_backend",
     "guided_decoding_backend",

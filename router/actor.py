@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 
 from headrace.protocol.cluster import START_PATIENCE_S, ClusterState, Elsewhere, Ticket
 from headrace.protocol.errors import HeadraceError, NotFoundError, StartupError, UnavailableError
+from headrace.protocol.tracing import start_tracing
 from headrace.router.demand import model_loads
 from headrace.router.dispatcher import Dispatcher
 from headrace.router.handles import ReplicaHandles
@@ -27,8 +28,10 @@ _FAULT_S = 5  # for which callers hear of a failed start, before it is tried aga
 
 class RouterActor:
     async def __init__(self, settings: Settings, cluster_id: str, replicas: DeploymentHandle) -> None:  # type: ignore[misc]
+        start_tracing(settings.otlp_traces_endpoint, "router")
         self._handles, self._starting = ReplicaHandles(cluster_id, replicas), set[str]()
         self._start_faults: dict[str, str] = {}  # by model
+        self._last_tallies: dict[str, int] = {}  # the number of each gateway's
         self._id, self._store = serve.get_replica_context().replica_id.unique_id, Store(settings.keyspace())
         make_policy = RoundRobin if settings.routing == "round_robin" else Policy
         roster = self._roster = Roster(settings.replica_timeout_s, self._is_serving, make_policy)
@@ -94,9 +97,11 @@ class RouterActor:
             name: (each.status.model, each.tally) for name, each in self._roster.members.items()
         }
 
-    async def count_gateway_errors(self, count: int) -> None:
+    async def add_gateway_tally(self, gateway_id: str, number: int, counts: dict[str, float]) -> None:
         """Here, so that whichever gateway is scraped gives those of all."""
-        self._dispatcher.tally.add("gateway_redis_errors", count)
+        if number > self._last_tallies.get(gateway_id, 0):  # a call may come twice
+            self._last_tallies[gateway_id] = number
+            self._dispatcher.tally.merge(counts)
 
     async def check_health(self) -> None:
         self._supervisor.check_health()

@@ -16,6 +16,7 @@ from headrace.router.links import Links, Watch
 from headrace.router.policy import Policy
 from headrace.router.roster import Member, Roster
 from headrace.router.tasks import Tasks
+from headrace.router.tracing import trace_placement
 from headrace.router.view import MOST_SUSPICION
 from headrace.router.waiting import Entry, Misses, Queue
 from headrace.streams.store import Store
@@ -200,7 +201,9 @@ class Dispatcher:
 
     def _place(self, entry: Entry, member: Member) -> None:
         ticket, policy = entry.ticket, member.policy
-        self.tally.add(f"routed {policy.outcome(ticket, member.view)}")
+        outcome = policy.outcome(ticket, member.view)
+        self.tally.add(f"routed {outcome}")
+        trace_placement(entry, member.view.id, outcome)
         entry.supply = policy.supply(ticket, member.view, entry.previous)
         if left := policy.open(ticket, member.view, entry.supply):
             self.tasks.spawn(self._let_go(left.id, ticket.context))
@@ -215,7 +218,7 @@ class Dispatcher:
     def _unplace(self, entry: Entry, member: Member) -> None:
         del member.entries[entry.ticket.stream_id]
         member.policy.close(entry.ticket, member.view, entry.supply)
-        entry.replica = None
+        entry.replica, entry.queued_at = None, time.monotonic()
         if self.links.is_settled(entry):  # or else it never began there
             entry.previous = member.view
         self.counts[entry.ticket.model].running[entry.ticket.tenant] -= 1

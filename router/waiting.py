@@ -27,6 +27,7 @@ class Entry:
     failures: int = 0
     since: float = field(default_factory=time.monotonic)
     replica: str | None = None  # where it is placed
+    queued_at: float = field(default_factory=time.monotonic)  # the last time
     tokens_at_start: int | None = None  # of a suspect's output there
     supply: Supply = OWN  # of its prompt there
     previous: ReplicaView | None = None  # where it has run before

@@ -22,6 +22,7 @@ FIRST_RELEASE = "1385c2e"
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make check-cuda` is for GPUs
 os.environ["TRITON_INTERPRET"] = "1"  # before any module's imports bring Triton in
+os.environ["XDG_STATE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")  # for the request log
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
 settings.register_profile(

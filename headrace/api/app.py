@@ -1,6 +1,5 @@
 """The ASGI app: the routes, their errors and the API key."""
 
-import asyncio
 from importlib.resources import files
 from typing import Any
 
@@ -17,14 +16,14 @@ from headrace.api.batches.runner import Runner
 from headrace.api.catalog import Catalog, model_routes
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
-from headrace.api.metrics import render
+from headrace.api.metrics import scrape
+from headrace.api.observer import ObserveRequests
 from headrace.api.openai_routes import openai_routes
 from headrace.api.openapi import describe
 from headrace.api.overview import overview
-from headrace.api.request_log import LogRequests, note
 from headrace.api.reranking import Reranking, rerank_routes
 from headrace.api.responses.routes import response_routes
-from headrace.api.shortcut import Shortcut
+from headrace.api.shortcut import Shortcut, post_routes
 from headrace.api.stream_routes import stream_routes
 from headrace.api.tenants import RequireKey
 from headrace.api.tokenizer_routes import tokenizer_routes
@@ -64,7 +63,7 @@ def create_app(
     app.add_middleware(BudgetUploads, size=gateway.settings.request_memory_mib << 20)
     if gateway.tenants:
         app.add_middleware(RequireKey, tenants=gateway.tenants, exempt=admin.routes)
-    app.add_middleware(LogRequests)
+    app.add_middleware(ObserveRequests, gateway.tally, gateway.settings.request_log, post_routes(routers))
 
     @app.get("/", include_in_schema=False)
     async def console() -> Response:
@@ -77,8 +76,7 @@ def create_app(
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        facts = await overview(gateway), await gateway.tallies()
-        return Response(await asyncio.to_thread(render, *facts), media_type="text/plain; version=0.0.4")
+        return Response(await scrape(gateway), media_type="text/plain; version=0.0.4")
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -100,7 +98,6 @@ def create_app(
 
     @app.exception_handler(HeadraceError)
     async def refuse(http: Request, error: HeadraceError) -> Response:
-        note(ended=error.code)
         return error_response(error, http.scope)
 
     @app.exception_handler(HTTPException)

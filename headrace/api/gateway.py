@@ -1,6 +1,7 @@
 """What a caller can do with a cluster, whatever carries the call."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -10,8 +11,9 @@ from hashlib import blake2b
 from typing import Any
 
 from headrace.api.models import Models, Served
+from headrace.api.observer import traceparent
 from headrace.api.offload import offload
-from headrace.api.request_log import note
+from headrace.api.request_log import note, note_error
 from headrace.api.tenants import Tenants, scoped
 from headrace.protocol.batching import Batcher
 from headrace.protocol.blocks import context_of
@@ -20,6 +22,7 @@ from headrace.protocol.errors import HeadraceError, NotFoundError, UnavailableEr
 from headrace.protocol.events import Event, is_last
 from headrace.protocol.requests import Request, StreamRequest
 from headrace.protocol.spec import StreamSpec
+from headrace.protocol.tally import BUCKETS_CHOICES, BUCKETS_TOKENS, Tally
 from headrace.settings import Settings
 from headrace.streams.reader import Reader
 from headrace.streams.records import Kept
@@ -27,6 +30,7 @@ from headrace.streams.registry import StoredRegistry
 from headrace.streams.store import Store
 
 _FRESH_S = 0.2  # for which a look at the registry holds. The manager waits for longer after a change
+_REPORT_EVERY_S = 1
 
 
 class Gateway:
@@ -37,6 +41,7 @@ class Gateway:
     ) -> None:
         self.settings = settings
         self.tenants = Tenants(settings)
+        self.tally = Tally()  # what the router has not been told yet
         self.started = int(time.time())
         self.store = Store(settings.keyspace())
         self.reader = Reader(self.store, self.store.subscriber())
@@ -60,6 +65,24 @@ class Gateway:
 
     async def tallies(self) -> dict[str, tuple[str, dict[str, float]]]:
         return dict(await self._call_router("tallies"))
+
+    async def report_forever(self) -> None:
+        """The router sums the gateways' tallies, so that any of them can give the metrics of all."""
+        gateway_id, num_redis_errors = secrets.token_hex(8), 0
+        unsent: dict[str, float] = {}
+        number = 0  # by which the router knows a report that it has had
+        while True:
+            await asyncio.sleep(_REPORT_EVERY_S)
+            if num_new := self.store.num_errors - num_redis_errors:
+                self.tally.add("gateway_redis_errors", num_new)
+                num_redis_errors += num_new
+            if self.tally and not unsent:
+                unsent, number = dict(self.tally), number + 1
+                self.tally.clear()
+            if unsent:
+                with suppress(UnavailableError):
+                    await self._call_router("add_gateway_tally", gateway_id, number, unsent)
+                    unsent = {}
 
     async def submit(self, request: StreamRequest, size: int) -> list[str]:
         """The ids of its streams, which outlive the call. `size` is the request's, in bytes."""
@@ -118,6 +141,7 @@ class Gateway:
 
     async def find_serving(self, name: str | None) -> Served:
         served = await self.models.find(name)
+        note(model=served.model.settings.model_name)
         if served.record.state != "serving":
             raise UnavailableError(f"{served.name!r} is asleep until /wake_up.", code="model_asleep")
         return served
@@ -136,6 +160,8 @@ class Gateway:
             specs = [
                 replace(each, **keys, revision=served.revision, weight_version=version) for each in specs
             ]
+        if parent := traceparent.get():
+            specs = [replace(each, traceparent=parent) for each in specs]
         return specs, await offload(size, make_tickets, specs, served.model.settings.scales_to_zero)
 
     async def _send(
@@ -156,6 +182,7 @@ class Gateway:
                 with suppress(UnavailableError):  # then they are adopted, and run
                     await self.store.discard([spec.id for spec in specs])
             raise
+        self.tally.observe(f"choices[{specs[0].model}]", len(specs), BUCKETS_CHOICES)
 
     async def _withdraw_all(self, requests: list[list[str]]) -> list[None]:
         await self._call_router("withdraw", [stream_id for request in requests for stream_id in request])
@@ -170,16 +197,21 @@ class Gateway:
     async def _merge(
         self, specs: list[StreamSpec], unfinished: dict[int, str]
     ) -> AsyncGenerator[Event, None]:
-        num_tokens = 0
+        lengths: list[int] = []  # of the streams that have ended
         async with aclosing(self._read(specs[0]) if len(specs) == 1 else self._read_all(specs)) as events:
             while unfinished:
                 event = await anext(events)
                 if event.get("resumable"):
-                    raise UnavailableError(event["message"])
+                    note_error(error := UnavailableError(event["message"]))
+                    raise error
                 if is_last(event):
                     del unfinished[event["index"]]
-                    num_tokens += event.get("usage", {}).get("completion_tokens", 0)
-                    note(completion_tokens=num_tokens, ended=event.get("finish_reason") or event["code"])
+                    lengths.append(event.get("usage", {}).get("completion_tokens", 0))
+                    note(completion_tokens=sum(lengths), ended=event.get("finish_reason") or event["code"])
+                    if event["type"] == "error":
+                        note(error=event["code"])
+                    if not unfinished:
+                        self.tally.observe(f"longest_choice[{specs[0].model}]", max(lengths), BUCKETS_TOKENS)
                 yield event
 
     def _read(self, spec: StreamSpec) -> AsyncGenerator[Event, None]:

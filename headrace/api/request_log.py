@@ -1,63 +1,66 @@
-"""One line of JSON for each request that asks for work. It has nothing that the caller wrote."""
+"""One line of JSON for each request that asks for work.
+
+Of what the caller wrote, it has only a refused field's name and the trace's id.
+"""
 
 import asyncio
 import logging
-import random
-import time
+import re
 from contextvars import Context, ContextVar
 from typing import Any
 
 import orjson
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.api.tenants import tenant
+from headrace.api.log_file import LogFile
+from headrace.protocol.errors import HeadraceError
+from headrace.protocol.tally import Tally
 
 logger = logging.getLogger("ray.serve.headrace.requests")  # so that it reaches Serve's log of the gateway
 
+Line = dict[str, Any]
+
 _GATHER_S = 0.05  # lines cost less in a burst
-_line: ContextVar[dict[str, Any]] = ContextVar("line")
+_RETRY_S = 0.5
+_FIELD_NAME = re.compile(r"[a-z_][A-Za-z0-9_]{0,31}|[0-9]{1,6}")  # or an index
+_MOST_NAMES = 12
+current_line: ContextVar[Line] = ContextVar("line")
 
 
 def note(**fields: Any) -> None:
     """Adds to the line of the request that is being answered."""
-    _line.get({}).update(fields)
+    current_line.get({}).update(fields)
 
 
-class LogRequests:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._unwritten: list[dict[str, Any]] = []
+def note_error(error: HeadraceError) -> None:
+    """Not its message, which may quote the request."""
+    note(ended=error.code, error=error.code)
+    if error.param:  # an unknown field's name is the caller's own text
+        names = error.param.split(".")[:_MOST_NAMES]
+        note(param=".".join(name if _FIELD_NAME.fullmatch(name) else "*" for name in names))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") not in ("POST", "DELETE") or scope["path"] == "/v1/events":
-            return await self._app(scope, receive, send)
-        began = time.monotonic()
-        line = {"id": random.randbytes(16).hex(), "method": scope["method"], "status": None}
-        _line.set(line)
-        scope["log_line"] = line
 
-        async def noting(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                line["status"] = message["status"]
-                header = b"x-headrace-request-id", str(line["id"]).encode()
-                message["headers"] = [*message.get("headers", ()), header]
-            await send(message)
+class RequestLog:
+    """Writes to Serve's log, and to `path` if there is one."""
 
-        try:
-            await self._app(scope, receive, noting)
-        finally:
-            line |= {"route": getattr(scope.get("route"), "path", None), "tenant": tenant.get()[:8]}
-            line["ms"] = round(1000 * (time.monotonic() - began), 1)
-            if not self._unwritten:  # in a new context, or Serve would add the caller's x-request-id
-                asyncio.get_running_loop().call_later(_GATHER_S, self._write, context=Context())
-            self._unwritten.append(line)
+    def __init__(self, path: str | None, tally: Tally) -> None:
+        self._file = LogFile(path, tally) if path else None
+        self._unwritten: list[Line] = []
+        self._retry: asyncio.TimerHandle | None = None
+
+    def add(self, line: Line) -> None:
+        if not self._unwritten:  # in a new context, or Serve would add the caller's x-request-id
+            asyncio.get_running_loop().call_later(_GATHER_S, self._write, context=Context())
+        self._unwritten.append(line)
 
     def _write(self) -> None:
-        """Not with `logger.info`, which searches the stack for its caller."""
-        lines, self._unwritten = self._unwritten, []
+        texts = [orjson.dumps(line, option=orjson.OPT_UTC_Z) for line in self._unwritten]
+        self._unwritten = []
         if logger.isEnabledFor(logging.INFO):
-            for line in lines:
-                text = orjson.dumps(line).decode()
-                record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, text, (), None)
+            for text in texts:  # not with `logger.info`, which searches the stack for its caller
+                record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, text.decode(), (), None)
                 record.log_to_stderr = False  # Serve's second copy
                 logger.handle(record)
+        if self._retry:
+            self._retry.cancel()
+        if self._file and not self._file.append(texts):
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._write)

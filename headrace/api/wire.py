@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.api.anthropic.errors import anthropic_error, is_anthropic, request_id
+from headrace.api.request_log import note_error
 from headrace.protocol.errors import HeadraceError
 
 _KEEP_ALIVE_S = 15
@@ -34,7 +35,8 @@ def error_body(error: HeadraceError) -> dict[str, Any]:
 
 
 def error_response(error: HeadraceError, scope: Scope | None = None) -> Response:
-    """In the dialect of the request."""
+    """In the dialect of the request, whose line in the log it also marks."""
+    note_error(error)
     headers = _ERROR_HEADERS.get(error.status, {})
     if scope and is_anthropic(scope):
         name = request_id(scope)

@@ -12,6 +12,7 @@ import typer
 
 from headrace.cli.flags import with_setting_flags, with_vllm_flags
 from headrace.cli.starting import started
+from headrace.deploy.request_log import OWN_OUTPUTS, default_request_log, locate_request_log
 from headrace.protocol.errors import StartupError
 from headrace.settings import Settings, load_settings
 
@@ -43,12 +44,24 @@ def serve(
     settings = load_settings(config, model_tag=model_tag, **flags)
     if detach and not (settings.address and settings.redis_url):
         raise StartupError("--detach needs --address and --redis-url: embedded ones end with this command.")
+    if detach and settings.request_log in OWN_OUTPUTS:
+        raise StartupError(f"With --detach, --request-log needs a file: {settings.request_log} ends with it.")
+    settings.request_log = settings.request_log or _default_log(settings.namespace)
     with suppress(KeyboardInterrupt), started(settings) as cluster:
         if detach:
             print(_banner(settings, cluster), flush=True)
             cluster.detach()
         else:
             _serve_until_told(settings, cluster)
+
+
+def _default_log(namespace: str) -> str | None:
+    """A home that cannot be written is no reason not to serve."""
+    try:
+        return locate_request_log(default_request_log(namespace))
+    except StartupError as error:
+        print(f"{error.message} Choose a file with --request-log.", file=sys.stderr)
+        return None
 
 
 def _serve_until_told(settings: Settings, cluster: "Cluster") -> None:
@@ -109,6 +122,8 @@ def _banner(settings: Settings, cluster: "Cluster") -> str:
         lines.append(f"Reranker  {settings.rerank_model_name}")
     if cluster.redis_socket:
         lines.append(f"Events    redis-cli -s {cluster.redis_socket} psubscribe 'headrace:*'")
+    if settings.request_log:
+        lines.append(f"Requests  {settings.request_log}")
     if not settings.address:
         lines.append(f"Logs      {cluster.folder}/ray/session_latest/logs/serve")
     key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if settings.all_keys else ""

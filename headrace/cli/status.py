@@ -1,5 +1,6 @@
 """`headrace status`"""
 
+import json
 import time
 from typing import Annotated, Any
 
@@ -23,9 +24,14 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print GET /v1/cluster; with --watch, a line of it every second.")
+    ] = False,
 ) -> None:
     """Show a cluster's models, their replicas and their load."""
     with Client(url, api_key=api_key) as client:
+        if as_json:
+            return _print_json(client, watch)
         pasts: dict[str, list[Json]] = {}
         if not watch:
             Console().print(model_tables(client.cluster(), None))
@@ -37,6 +43,17 @@ def status(
                     live.update(model_tables(client.cluster(), pasts), refresh=True)
                 except UnavailableError as error:
                     live.update(Text(error.message), refresh=True)
+
+
+def _print_json(client: Client, watch: bool) -> None:
+    print(json.dumps(client.cluster(), indent=None if watch else 2), flush=True)
+    while watch:
+        time.sleep(1)
+        try:
+            state = client.cluster()
+        except UnavailableError as error:
+            state = {"error": {"code": error.code, "message": error.message}}
+        print(json.dumps(state), flush=True)
 
 
 def model_tables(cluster: Json, pasts: dict[str, list[Json]] | None) -> Group:

@@ -149,6 +149,8 @@ class Engine:
         results, *hidden = step.wait()
         began, self._last_read = max(step.began, self._last_read), time.perf_counter()
         self.pacer.observe(step.plan, self._last_read - began)
+        output.num_batched_tokens = int(step.plan.runs["count"].sum())
+        output.seconds = self._last_read - began
         if slots.readouts:
             step.read_prompts(output, results, *hidden)
         self.speculator.observe(step.drafts, step.take_tokens(output, results))

@@ -1,5 +1,6 @@
 """What a step hands to the output side. Nothing in it changes afterwards."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,3 +21,8 @@ class StepOutput:
     sequence_ids: list[str] = field(default_factory=list)
     results: Ints = field(default_factory=lambda: np.empty((0, 1), np.int32))
     finished: dict[str, StreamError | None] = field(default_factory=dict)
+
+    admitted_at: float = field(default_factory=time.monotonic)  # a step begins by admitting
+    # Of the forward pass that was read, if one was:
+    num_batched_tokens: int = 0
+    seconds: float = 0.0

@@ -203,6 +203,7 @@ class Ticket:
     weights: str = ""
     adapter: str = ""
     may_wait: bool = False  # for a replica to start, since its model scales to zero
+    traceparent: str = ""
 
     @property
     def is_bulk(self) -> bool:
@@ -220,7 +221,7 @@ def make_tickets(specs: list[StreamSpec], may_wait: bool = False) -> list[Ticket
             hashes = hash_blocks(long_root_hash(root) if is_long else root, spec.prompt_ids, spec.images)
         placing = context, specs[0].id, spec.priority, spec.tenant, 0, spec.fingerprint, spec.deadline
         served = spec.model, spec.weights, spec.adapter, may_wait
-        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing, "", *served))
+        tickets.append(Ticket(spec.id, len(spec.prompt_ids), hashes, *placing, "", *served, spec.traceparent))
     return tickets
 
 

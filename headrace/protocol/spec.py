@@ -108,6 +108,7 @@ class StreamSpec:
     adapter: str = ""
     revision: int = 0
     weight_version: str = ""  # what callers know the weights by, in a cluster that can update them
+    traceparent: str = ""  # of its request's span, if that is traced
 
     @property
     def deadline(self) -> float:

@@ -12,6 +12,7 @@ from headrace.ops.batch import Logprobs, Score
 from headrace.protocol.tally import Tally
 from headrace.replica.calls import CallShapes
 from headrace.replica.outbox import Held, Json, Outbox
+from headrace.replica.timeline import Timeline
 from headrace.streams.scripts import Claim, Write
 from headrace.text.reply_decoder import ReplyDecoder
 from headrace.text.reply_parts import Piece
@@ -40,6 +41,7 @@ class Generation:
 
         self._tally, self._special_ids = tally, tokenizer.special_ids
         self._began = self._last_token_at = began
+        self._timeline = Timeline(spec, began, bool(claim.token_ids), tally)
         self._has_tokens = False  # of this attempt
         self._first_token_ms = claim.first_token_ms
         self._gaps: list[float] = []  # between tokens, which the tally has not had yet
@@ -59,8 +61,7 @@ class Generation:
 
     def place(self, replica: str, num_cached: int, now: float) -> None:
         self._replica, self._num_cached, self._last_token_at = replica, num_cached, now
-        self._tally.add("prompt_tokens", len(self.spec.prompt_ids))
-        self._tally.add("cached_tokens", num_cached)
+        self._timeline.admit(now, num_cached)
         if not self.awaits_scores:
             self.outbox.emit("placed", {"replica": replica, "cached_tokens": num_cached})
 
@@ -106,15 +107,14 @@ class Generation:
             "tokens_per_s": _rate(self._num_tokens, elapsed),
         }
         self.done = True
-        self._tally.add(f"ended {reason}")
-        self._tally.observe("whole", elapsed)
+        self._timeline.end(reason, now, self._num_tokens, self._first_token_ms)
         self.outbox.end("end", now, finish_reason=reason, usage=usage, timing=timing, **more)
 
     def fail(self, code: str, message: str) -> None:
         if not self.done:
             self._decode_pending()
             self.done = True
-            self._tally.add("ended error")
+            self._timeline.fail(code)
             self.outbox.hurry()
             self.outbox.end("error", self._last_token_at, code=code, message=message)
 
@@ -139,6 +139,9 @@ class Generation:
         self._tally.add("output_tokens", len(self._gaps))
         self._tally.observe_all("next_token", self._gaps)
         self._gaps.clear()
+
+    def trace(self, replica_id: str) -> None:
+        self._timeline.trace(replica_id, self._num_tokens)
 
     def _decode_pending(self) -> None:
         """Only the last of them can end the stream."""
@@ -189,8 +192,7 @@ class Generation:
         self._has_tokens = True
         self._first_token_ms = self._first_token_ms or _ms(now - self._began)
         self._tally.add("output_tokens")
-        if not self._num_tokens:
-            self._tally.observe("first_token", now - self._began)
+        self._timeline.note_first_token(now)
 
     def _identify(self, token_ids: list[int], first_position: int) -> list[Json]:
         return [

@@ -14,6 +14,7 @@ from redis import RedisError
 from headrace.engine.output import StepOutput
 from headrace.ops.batch import read_logprobs
 from headrace.protocol.cluster import Order, Report
+from headrace.protocol.tally import BUCKETS_STEP_TOKENS
 from headrace.replica.generation import Generation
 from headrace.replica.reporter import Reading, Reporter
 from headrace.streams.scripts import FENCED, Write
@@ -111,9 +112,12 @@ class Publisher:
     def _read_step(self, output: StepOutput, load: Reading, now: float) -> None:
         """A generation that is done takes nothing more: the engine learns of a stop a little late."""
         self._reporter.note(load)
+        if output.num_batched_tokens:
+            self._reporter.tally.observe("step_tokens", output.num_batched_tokens, BUCKETS_STEP_TOKENS)
+            self._reporter.tally.observe("step", output.seconds)
         for sequence_id, num_cached in output.admitted.items():
             if generation := self._open(sequence_id):
-                generation.place(self._reporter.replica_id, num_cached, now)
+                generation.place(self._reporter.replica_id, num_cached, output.admitted_at)
         for sequence_id, scores in output.scores.items():
             if generation := self._open(sequence_id):
                 generation.score(scores)
@@ -190,6 +194,7 @@ class Publisher:
     def _remove(self, generation: Generation, has_ended: bool) -> None:
         del self._generations[generation.claim.attempt]
         generation.count_tokens()
+        generation.trace(self._reporter.replica_id)
         # The engine is rid of the sequence before `over` lets another adapter take its number.
         generation.is_removed = True
         self._abort(generation.claim.attempt)

@@ -1,7 +1,10 @@
+import json
+import subprocess
+
 from rich.console import Console
 
 from headrace.cli.status import model_tables
-from tests.cli.running import on_a_terminal, run
+from tests.cli.running import HEADRACE, on_a_terminal, run
 from tests.serving import user
 
 GREEDY = ["--temperature", 0, "--max-tokens", 10]
@@ -57,6 +60,16 @@ def test_a_refusal_is_one_line(cluster):
 def test_status(cluster):
     output = run("status", "--url", cluster.url).stdout
     assert all(replica["id"] in output for replica in cluster.client.cluster()["replicas"])
+
+
+def test_status_as_json(cluster):
+    state = json.loads(run("status", "--json", "--url", cluster.url).stdout)
+    assert state.keys() == cluster.client.cluster().keys() and len(state["replicas"]) == 2
+    command = [*HEADRACE, "status", "--json", "--watch", "--url", cluster.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watching:
+        lines = [watching.stdout.readline() for _ in range(2)]
+        watching.terminate()
+    assert [json.loads(line).keys() for line in lines] == [state.keys()] * 2
 
 
 def test_a_watched_status_shows_trends(cluster):
