@@ -1,5 +1,6 @@
 """The manifest's Serve config on a Ray head and one worker on loopback, set up as KubeRay would."""
 
+import os
 import secrets
 import subprocess
 import sys
@@ -46,6 +47,7 @@ def like_kuberay(settings: dict[str, Any], **variables: str) -> Iterator[Client]
     config["applications"][0]["args"] |= settings | {"gateways": 1}
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     stated = head["template"]["spec"]["containers"][0]["env"]
+    variables = {"HEADRACE_REQUEST_LOG": os.devnull} | variables  # here, /proc/1 is not a pod's own
     variables = {each["name"]: each["value"] for each in stated if "value" in each} | variables
     flags = [f"--labels={name}={value}" for name, value in head["labels"].items()]
     flags += [f"--{name}={value}" for name, value in head["rayStartParams"].items()]

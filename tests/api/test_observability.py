@@ -1,10 +1,11 @@
-"""One `headrace serve` with two gateways, under a real Prometheus and an OTLP receiver."""
+"""Whole clusters under a real Prometheus and an OTLP receiver, and where their request logs go."""
 
 import json
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import httpx
 import pytest
 import yaml
 
+from benchmarks.like_kuberay import like_kuberay
 from benchmarks.ray_head import free_ports
 from benchmarks.toy_model import save_byte_model
 from headrace import Client
@@ -27,6 +29,7 @@ pytestmark = pytest.mark.slow
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")), reason="it needs prometheus and promtool"
 )
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
 MODEL, CALLERS_SPAN = 'a "toy" 1', "b7ad6b7169203331"
 
 
@@ -165,16 +168,48 @@ def test_a_trace_survives_its_router_and_then_its_replica(served):
     assert attempt.attributes["headrace.replica"] == moved.attributes["headrace.replica"]
 
 
-@pytest.mark.parametrize("to_stdout", [False, True])
-def test_the_request_log_outlives_the_command(model, tmp_path, to_stdout):
-    if to_stdout and sys.platform != "linux":
-        pytest.skip("it needs /proc")
+@pytest.mark.parametrize("to_stdout", [False, pytest.param(True, marks=needs_proc)])
+def test_the_request_log_outlives_the_command_and_no_collector_is_needed(model, tmp_path, to_stdout):
     flags, environment = ["--request-log", "/dev/stdout"] * to_stdout, {"XDG_STATE_HOME": str(tmp_path)}
-    with serving("--model", model, *flags, env=os.environ | environment) as (server, banner):
-        post(f"{url_in(banner)}/v1/completions", json={"prompt": "a", "top_p": 7})
-        server.terminate()
-        output = server.stdout.read()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags += ["--otlp-traces-endpoint", f"http://127.0.0.1:{deaf.getsockname()[1]}"]
+        with serving("--model", model, *flags, env=os.environ | environment) as (server, banner):
+            for top_p in (1, 7):
+                post(f"{url_in(banner)}/v1/completions", json={"prompt": "a", "top_p": top_p})
+            server.terminate()
+            output = server.stdout.read()
     path = tmp_path / "headrace/requests-default.jsonl"
-    assert (str(path) in banner) == path.exists() != to_stdout
-    (line,) = re.findall(r"^\{.*", output if to_stdout else path.read_text(), re.M)
-    assert json.loads(line)["param"] == "top_p"
+    assert server.returncode == 0 and (str(path) in banner) == path.exists() != to_stdout
+    lines = map(json.loads, re.findall(r"^\{.*", output if to_stdout else path.read_text(), re.M))
+    assert [(line["status"], line.get("param")) for line in lines] == [(200, None), (400, "top_p")]
+
+
+@needs_proc
+def test_behind_serves_proxy_an_added_model_has_its_log_metrics_and_spans(model):
+    """`cat` stands in for a pod's first process."""
+    settings = {"model": str(model), "replicas": 1, "max_replicas": 1, "threads": 1, "routers": 1}
+    settings |= {"api_key": "key", "models": [{"model": str(model), "served_model_name": "added"}]}
+    trace, body = "3" * 32, {"model": "added", "prompt": "a", "max_tokens": 3, "ignore_eos": True}
+    headers = {"authorization": "Bearer key", "traceparent": f"00-{trace}-{CALLERS_SPAN}-01"}
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first_process,
+        over_grpc() as receiver,
+        like_kuberay(
+            settings,
+            HEADRACE_REQUEST_LOG=f"/proc/{first_process.pid}/fd/1",
+            HEADRACE_OTLP_TRACES_ENDPOINT=receiver.endpoint,
+        ) as client,
+        httpx.Client(base_url=client.address, headers=headers, trust_env=False, timeout=120) as http,
+    ):
+        eventually(lambda: "added" in [each["model"] for each in client.cluster()["replicas"]], timeout=180)
+        eventually(lambda: "added" in client.models())
+        http.post("/v1/completions", json=body).raise_for_status()
+        line = json.loads(first_process.stdout.readline())
+        assert (line["route"], line["model"], line["trace_id"]) == ("/v1/completions", "added", trace)
+        eventually(lambda: receiver.named("llm_request", trace))
+        for counted in (
+            r'vllm:request_max_num_generation_tokens_sum{model_name="added"} 3.0',
+            r'vllm:request_generation_tokens_sum{model_name="added",\S+ 3.0',
+        ):
+            eventually(lambda counted=counted: re.search(counted, http.get("/metrics").text))

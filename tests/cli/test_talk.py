@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import pytest
 from rich.console import Console
 
 from headrace.cli.status import model_tables
@@ -65,11 +66,15 @@ def test_status(cluster):
 def test_status_as_json(cluster):
     state = json.loads(run("status", "--json", "--url", cluster.url).stdout)
     assert state.keys() == cluster.client.cluster().keys() and len(state["replicas"]) == 2
+
+
+@pytest.mark.slow
+def test_a_watched_status_as_json_is_a_line_a_second(cluster):
     command = [*HEADRACE, "status", "--json", "--watch", "--url", cluster.url]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watching:
         lines = [watching.stdout.readline() for _ in range(2)]
         watching.terminate()
-    assert [json.loads(line).keys() for line in lines] == [state.keys()] * 2
+    assert [json.loads(line).keys() for line in lines] == [cluster.client.cluster().keys()] * 2
 
 
 def test_a_watched_status_shows_trends(cluster):
