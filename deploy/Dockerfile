@@ -34,4 +34,4 @@ ENV PATH=/opt/headrace/bin:$PATH HF_HOME=/models RAY_USAGE_STATS_ENABLED=0 \
 USER 1000
 WORKDIR /home/headrace
 EXPOSE 8000
-CMD ["headrace", "serve", "--host", "0.0.0.0"]
+CMD ["headrace", "serve", "--host", "0.0.0.0", "--request-log", "/dev/stdout"]

@@ -19,6 +19,7 @@ from headrace.router.links import Links, Watch
 from headrace.router.policy import Policy
 from headrace.router.roster import Member, Roster
 from headrace.router.tasks import Tasks
+from headrace.router.tracing import trace_placement
 from headrace.router.view import MAX_POISON_SCORE
 from headrace.router.waiting import Entry, Misses, Queue
 from headrace.streams.store import Store
@@ -226,7 +227,9 @@ class Dispatcher:
     def _place(self, entry: Entry, member: Member) -> None:
         """Assigns a stream to a replica, with a new turn."""
         ticket, policy = entry.ticket, member.policy
-        self.tally.add(f"routed {policy.outcome(ticket, member.view)}")
+        outcome = policy.outcome(ticket, member.view)
+        self.tally.add(f"routed {outcome}")
+        trace_placement(entry, member.view.id, outcome)
         entry.prefill_plan = policy.plan_prefill(ticket, member.view, entry.previous)
         if old_home := policy.open(ticket, member.view, entry.prefill_plan):
             self.tasks.spawn(self._release_context(old_home.id, ticket.context))
@@ -242,7 +245,7 @@ class Dispatcher:
     def _unplace(self, entry: Entry, member: Member) -> None:
         del member.entries[entry.ticket.stream_id]
         member.policy.close(entry.ticket, member.view, entry.prefill_plan)
-        entry.replica = None
+        entry.replica, entry.queued_at = None, time.monotonic()
         if self.links.is_acknowledged(entry):  # or else it never began there
             entry.previous = member.view
         self.counts[entry.ticket.model].running[entry.ticket.tenant] -= 1

@@ -27,6 +27,7 @@ class Entry:
     failures: int = 0  # replicas that have failed while running it
     since: float = field(default_factory=time.monotonic)
     replica: str | None = None  # where it is placed
+    queued_at: float = field(default_factory=time.monotonic)  # when it last joined the queue
     tokens_at_start: int | None = None  # with a poison score: its output's length early in this attempt
     prefill_plan: PrefillPlan = LOCAL_PREFILL
     previous: ReplicaView | None = None  # where it has run before

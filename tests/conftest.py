@@ -31,6 +31,7 @@ _running = defaultdict(ExitStack)  # by the name of a shared cluster's fixture
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make check-cuda` is for GPUs
 os.environ["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on the other worker's core
 os.environ["TRITON_INTERPRET"] = "1"  # before any module's imports bring Triton in
+os.environ["XDG_STATE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")  # for the request log
 
 # The same examples on every run, and no deadline, so that a busy machine fails nothing.
 settings.register_profile(

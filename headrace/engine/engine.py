@@ -161,6 +161,8 @@ class Engine:
         began = max(step.began, self._last_read)
         self._last_read = time.perf_counter()
         self.pacer.observe(step.plan, self._last_read - began)
+        output.num_batched_tokens = int(step.plan.runs["count"].sum())
+        output.seconds = self._last_read - began
         if slots.readouts:
             step.take_readouts(output, results, *hidden)
         num_new_tokens = step.take_tokens(output, results)

@@ -203,6 +203,7 @@ class Ticket:
     weights: str = ""
     adapter: str = ""
     may_wait: bool = False  # for a replica to start, since its model scales to zero
+    traceparent: str = ""
 
     @property
     def is_bulk(self) -> bool:
@@ -233,6 +234,7 @@ def make_tickets(specs: list[StreamSpec], may_wait: bool = False) -> list[Ticket
                 weights=spec.weights,
                 adapter=spec.adapter,
                 may_wait=may_wait,
+                traceparent=spec.traceparent,
             )
         )
     return tickets

@@ -54,6 +54,8 @@ spec:
                   valueFrom: {secretKeyRef: {name: headrace, key: redis_password}}
                 - name: HEADRACE_REDIS_URL
                   value: redis://:$(STREAMS_PASSWORD)@headrace-redis:6379
+                - name: HEADRACE_REQUEST_LOG # what `kubectl logs` shows
+                  value: /proc/1/fd/1
                 - name: RAY_SERVE_ENABLE_HA_PROXY
                   value: "1"
                 - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S # open replies outlive a reload by this long
