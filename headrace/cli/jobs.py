@@ -19,9 +19,25 @@ SOME_ROWS_FAILED = 3
 
 
 def fanout(
-    input: Annotated[str, typer.Argument(metavar="IN", help="JSON Lines, CSV or text; - is standard input.")],
-    output: Annotated[Path, typer.Option("-o", "--output", help="JSON Lines. Rows that it has are kept.")],
-    format: Annotated[str | None, typer.Option(help="jsonl, csv or text. Default: as IN looks.")] = None,
+    input: Annotated[
+        str, typer.Argument(metavar="IN", help="JSON Lines, JSON, CSV, Parquet or text; - is standard input.")
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "-o", "--output", help=".csv, .tsv, .parquet, or else JSON Lines. Rows that it has are kept."
+        ),
+    ],
+    format: Annotated[
+        str | None, typer.Option(help="Of IN: jsonl, json, csv, parquet or text. Default: as IN looks.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Copy this key to the output, and send it only if it is the prompt. May be repeated.",
+        ),
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user message.")] = False,
     system: System = None,
     max_tokens: MaxTokens = None,
@@ -31,7 +47,7 @@ def fanout(
         str, typer.Option(metavar="JSON", help="Defaults for any other request fields.")
     ] = "{}",
     concurrency: Annotated[
-        int | None, typer.Option(help="Rows at once. Default: the cluster's places.")
+        int | None, typer.Option(help="Rows at once. Default: as many as the replicas run at once.")
     ] = None,
     model: Model = None,
     url: Url = DEFAULT_URL,
@@ -43,7 +59,7 @@ def fanout(
     """
     flags = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "model": model}
     defaults = _parse(fields) | {name: value for name, value in flags.items() if value is not None}
-    with Job(input, output, format) as job:
+    with Job(input, output, format, keep=keep or ()) as job:
         if job.progress.done < job.progress.rows:
             with connect(url, api_key, model) as client, _bar(job.progress) as show:
                 job.run(client, defaults, chat=chat, system=system, concurrency=concurrency, on_progress=show)

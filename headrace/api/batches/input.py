@@ -6,8 +6,8 @@ from typing import IO
 from headrace.api.bodies import check_json_size
 from headrace.api.tenants import tenant
 from headrace.api.uploads import MAX_BODY_BYTES
-from headrace.client.jobs.formats import read_jsonl
 from headrace.client.jobs.input import grouped
+from headrace.client.jobs.json_input import read_jsonl
 from headrace.client.jobs.rows import Row, as_text, explain_duplicate, make_rows, read_lines
 from headrace.client.jobs.sending import read_call
 from headrace.protocol.errors import InvalidRequestError, TooLargeError

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +10,17 @@ from typing import Any, Self
 
 from headrace.client.asynchronous import AsyncClient
 from headrace.client.blocking import Client
-from headrace.client.jobs.formats import Json
 from headrace.client.jobs.input import Input, grouped
 from headrace.client.jobs.output import Output
-from headrace.client.jobs.rows import Row
+from headrace.client.jobs.records import usage_of
+from headrace.client.jobs.rows import Json, Row
 from headrace.client.jobs.sending import Sender
+from headrace.client.jobs.table_output import TableOutput, is_table
+from headrace.client.jobs.values import with_whole_numbers
 from headrace.client.loop import wait
 from headrace.protocol.errors import InvalidRequestError, QueueFullError, UnavailableError
 
-_RESIZE_S = 5  # since replicas come and go
+_CAPACITY_POLL_S = 5  # since replicas come and go
 
 
 @dataclass(slots=True)
@@ -51,13 +53,21 @@ class JobProgress:
 
 
 class Job:
-    """Checks the input (a path, or "-") and any earlier output, and locks that until it is closed."""
+    """Checks the input (a path, or "-") and any earlier output, and locks that until it is closed.
 
-    def __init__(self, input: str | Path, output: str | Path, format: str | None = None) -> None:
-        with ExitStack() as stack, _naming_files():
-            self._input = Input(input, format, stack)
-            self._output = Output(Path(output), self._input, stack)
-            self._output.mend()
+    The keys or columns in `keep` are copied to the output and not sent, whatever their names.
+    """
+
+    def __init__(
+        self, input: str | Path, output: str | Path, format: str | None = None, *, keep: Collection[str] = ()
+    ) -> None:
+        self._path = path = Path(output)
+        with _naming_files(path), ExitStack() as stack:
+            with _naming_files(input):
+                self._input = Input(input, format, stack, [keep] if isinstance(keep, str) else keep)
+            kind = TableOutput if is_table(path, self._input) else Output
+            self._output: Output | TableOutput = kind(path, self._input, stack)
+            self._output.drop_failures()
             self._files = stack.pop_all()
         self.progress = self._count_kept()
 
@@ -68,7 +78,7 @@ class Job:
         self.close()
 
     def close(self) -> None:
-        with _naming_files():
+        with _naming_files(self._path):
             self._files.close()
 
     def run(self, client: Client, defaults: Mapping[str, Any] | None = None, **options: Any) -> JobProgress:
@@ -93,8 +103,9 @@ class Job:
             client._connection, patience, _checked(defaults), bool(self._input.is_openai_batch), chat, system
         )
         model = (defaults or {}).get("model")
-        places, asked = _count_places(await patience.call(client.cluster), model), time.monotonic()
-        self.progress, began = self._count_kept(), asked
+        capacity = _capacity(await patience.call(client.cluster), model)
+        began = polled = time.monotonic()
+        self.progress = self._count_kept()
         running: set[asyncio.Task[None]] = set()
 
         async def answer(row: Row) -> None:
@@ -102,25 +113,26 @@ class Job:
             self._count(record, time.monotonic() - began)
             on_progress(self.progress)
 
-        async def leave_at_most(count: int) -> None:
+        async def wait_until_at_most(count: int) -> None:
             while len(running) > count:
                 for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
                     running.remove(task)
                     task.result()
 
         try:
-            with _naming_files():
-                self._output.mend()
+            with _naming_files(self._path):
+                self._output.drop_failures()
                 for row in grouped(
                     each for each in self._input.rows() if not self._output.is_done[each.number]
                 ):
-                    if time.monotonic() > asked + _RESIZE_S:
+                    if time.monotonic() > polled + _CAPACITY_POLL_S:
                         with suppress(QueueFullError, UnavailableError):
-                            places = _count_places(await client.cluster(), model)
-                        asked = time.monotonic()
-                    await leave_at_most((concurrency or places or 1) - 1)
+                            capacity = _capacity(await client.cluster(), model)
+                        polled = time.monotonic()
+                    await wait_until_at_most((concurrency or capacity or 1) - 1)
                     running.add(asyncio.create_task(answer(row)))
-                await leave_at_most(0)
+                await wait_until_at_most(0)
+                self._output.finish()
         finally:
             for task in running:
                 task.cancel()
@@ -133,28 +145,30 @@ class Job:
 
     def _count(self, record: Json, seconds: float) -> None:
         progress = self.progress
-        usage = (record.get("response") or {"body": record})["body"].get("usage", {})
+        usage = usage_of(record)
         progress.done, progress.seconds = progress.done + 1, seconds
         progress.failed += record.get("error") is not None
         progress.prompt_tokens += usage.get("prompt_tokens", 0)
         progress.completion_tokens += usage.get("completion_tokens", 0)
-        progress.cached_tokens += usage.get("prompt_tokens_details", usage).get("cached_tokens", 0)
+        progress.cached_tokens += usage.get("cached_tokens", 0)
 
 
-def _count_places(cluster: Json, model: str | None) -> int:
-    """Of the model that the job names, or else of all, since its rows may name any."""
+def _capacity(cluster: Json, model: str | None) -> int:
+    """The streams that run at once: of the job's model, or else of all, since its rows may name any."""
     named = [each for each in cluster.get("models", ()) if model in (each["name"], *each["adapters"])]
     return int((named[0] if named else cluster["router"])["places"])
 
 
 def _checked(defaults: Mapping[str, Any] | None) -> Json:
-    """Or every row would fail for the same cause."""
+    """Refuses a bad default once, where it would otherwise fail every row."""
     from pydantic import ValidationError
 
     from headrace.protocol.fields import explain
     from headrace.protocol.requests import StreamRequest
 
-    fields = {name: value for name, value in (defaults or {}).items() if value is not None}
+    fields = with_whole_numbers(
+        {name: value for name, value in (defaults or {}).items() if value is not None}
+    )
     try:
         StreamRequest.model_validate({"messages": [{"role": "user", "content": ""}]} | fields)
     except ValidationError as error:
@@ -163,8 +177,8 @@ def _checked(defaults: Mapping[str, Any] | None) -> Json:
 
 
 @contextmanager
-def _naming_files() -> Iterator[None]:
+def _naming_files(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InvalidRequestError(f"Cannot use {error.filename or 'the output'}: {error.strerror}.") from None
+        raise InvalidRequestError(f"Cannot use {error.filename or path}: {error.strerror}.") from None

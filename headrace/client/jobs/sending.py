@@ -8,8 +8,7 @@ from functools import partial
 from headrace.client.connection import Connection
 from headrace.client.fan_out import AsyncFanOut, plan
 from headrace.client.jobs import records
-from headrace.client.jobs.formats import Json
-from headrace.client.jobs.rows import Row
+from headrace.client.jobs.rows import Json, Row
 from headrace.client.patience import Patience, Value
 from headrace.protocol.errors import (
     AuthenticationError,
@@ -20,24 +19,24 @@ from headrace.protocol.errors import (
 )
 from headrace.protocol.events import Result
 
-_REPLY_S = 24 * 3600
+_REPLY_TIMEOUT_S = 24 * 3600
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 # No fault of the row's.
-_PASSING = ("unavailable", "stream_lost", "model_changed", "model_asleep", "not_found")
-_MOST_LOSSES = 3
+_TRANSIENT_ERRORS = ("unavailable", "stream_lost", "model_changed", "model_asleep", "not_found")
+_MAX_RETRIES = 3
 
 
 async def with_retries(patience: Patience, attempt: Callable[[], Awaitable[Value]]) -> Value:
     """Waits out a 429 or a 503, and sends a row again whose stream was lost."""
-    losses = 0
+    retries = 0
     while True:
         try:
             return await patience.call(attempt)
         except UnavailableError:
             raise
         except HeadraceError as error:
-            losses += 1
-            if error.code not in _PASSING or losses > _MOST_LOSSES:
+            retries += 1
+            if error.code not in _TRANSIENT_ERRORS or retries > _MAX_RETRIES:
                 raise
         await asyncio.sleep(1)
 
@@ -112,7 +111,7 @@ class Sender:
             body = {"priority": self.defaults.get("priority", 1)} | body
         else:
             body = self._with_defaults(row, body) | {"stream": False, "emit_tokens": False}
-        reply = await self.connection.transport.post(url, body, _REPLY_S)
+        reply = await self.connection.transport.post(url, body, _REPLY_TIMEOUT_S)
         if any(choice["finish_detail"] == "cancelled" for choice in reply.get("choices", ())):
             raise StreamError("It was cancelled.", code="cancelled")
         return reply
