@@ -43,7 +43,9 @@ def read_rows(file: IO[bytes]) -> Iterator[Json]:
 
 def _escape(value: Any) -> str:
     """An apostrophe in front keeps a spreadsheet from running the text as a formula."""
-    text = "" if is_missing(value) else as_string(value)
+    if is_missing(value):
+        return ""
+    text = repr(value) if isinstance(value, float) else as_string(value)  # JSON has no infinity
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 

@@ -1,5 +1,6 @@
 """Decides which of a row's keys go into its request, and which are copied to its output."""
 
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -95,6 +96,8 @@ class Keys:
         fields = _with_counts({name: value for name, value in given.items() if name in self._sent})
         if isinstance(fields.get("body"), dict):
             fields["body"] = _with_counts(fields["body"])
+        if infinite := [name for name, value in fields.items() if value in (math.inf, -math.inf)]:
+            fault = fault or f"Its `{infinite[0]}` is infinite."
         values = row.fields | row.extras
         extras = {self.output_names[key]: value for key, value in values.items() if key in self.output_names}
         return replace(row, fields=fields, extras=extras, fault=fault)

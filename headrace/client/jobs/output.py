@@ -51,7 +51,8 @@ class Answers:
     def end(self) -> None:
         """A row that failed may have been corrected since, as long as any other shows whose output it is."""
         if self._corrected and not self.has_match:
-            raise self.refusal(self._corrected, f"answers another input than {self._input.name}")
+            cause = f"failed for another input than {self._input.name} is now, and no row has an answer"
+            raise self.refusal(self._corrected, cause)
 
     def refusal(self, number: int, cause: str) -> InvalidRequestError:
         return InvalidRequestError(

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from headrace.client.jobs.csv_input import column_named
 from headrace.client.jobs.rows import Entry, Json
-from headrace.client.jobs.values import as_json, as_string
+from headrace.client.jobs.values import as_json, as_string, is_missing
 from headrace.protocol.errors import InvalidRequestError
 
 _READ_BATCH_ROWS = 256
@@ -21,16 +21,19 @@ def read_parquet(file: IO[bytes]) -> Iterator[Entry]:
         row = {name: value for name, value in stored.items() if not _PANDAS_INDEX.fullmatch(name)}
         if number == 1 and not {"prompt", "messages", "body"} & {column_named(name) or name for name in row}:
             raise InvalidRequestError(f"It has no column named `prompt` or `messages`, only {list(row)}.")
+        if all(map(is_missing, row.values())):  # an empty row of the sheet that it was made from
+            continue
         fields = {name: _field_value(name, value) for name, value in row.items()}
         row.pop("custom_id" if "custom_id" in row else "id", None)
         yield Entry(number, fields, row)
 
 
 def _field_value(name: str, value: Any) -> Any:
-    if isinstance(value, bytes) and column_named(name) not in (None, "id"):  # text, from an old writer
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, Decimal) and column_named(name) not in (None, "id"):
-        return float(value)
+    if column_named(name) not in (None, "id"):
+        if isinstance(value, bytes):  # text, from an old writer
+            return value.decode(errors="surrogateescape")
+        if isinstance(value, float | Decimal):
+            return float(value)
     return as_json(_without_nulls(value))
 
 

@@ -40,6 +40,11 @@ def test_nested_fields_lose_the_nulls_that_other_rows_gave_them(read):
     ]
 
 
+def test_an_empty_row_is_skipped_and_infinity_is_no_gap(read):
+    first, last = read("a.parquet", parquet({"prompt": ["a", None, "c"], "top_p": [1, None, float("inf")]}))
+    assert (first.fault, last.id, last.fault) == ("", 3, "Its `top_p` is infinite.")
+
+
 def test_text_that_is_stored_as_bytes(read):
     good, bad = read("a.parquet", parquet({"prompt": ["밤".encode(), b"caf\xe9"]}))
     assert (good.fields, bad.fault) == ({"prompt": "밤"}, "It is not UTF-8.")
