@@ -14,7 +14,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 -m 'not slow' $(ARGS)
 
 test-all: setup $(FRAMEWORKS)/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt playwright schemathesis sentence-transformers cohere
+	$(BIN)/pip install --quiet --constraint constraints.txt selenium schemathesis sentence-transformers cohere
 	$(BIN)/pip install --quiet --no-deps mistral-common tiktoken pydantic-extra-types pycountry  # it pins an older numpy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 

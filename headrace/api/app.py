@@ -1,11 +1,10 @@
 """The ASGI app: the routes, their errors and the API key."""
 
 import asyncio
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -15,6 +14,7 @@ from headrace.api.batches.batch_routes import batch_routes
 from headrace.api.batches.file_routes import file_routes
 from headrace.api.batches.runner import Runner
 from headrace.api.catalog import Catalog, model_routes
+from headrace.api.console_routes import page_routes, sign_in_routes
 from headrace.api.embeddings import Embeddings
 from headrace.api.gateway import Gateway
 from headrace.api.metrics import render
@@ -32,11 +32,6 @@ from headrace.api.uploads import BudgetUploads
 from headrace.api.wire import error_response
 from headrace.protocol.errors import HeadraceError, UnavailableError
 from headrace.protocol.registry import MAIN_MODEL
-
-_CONSOLE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'"
-)
 
 
 def create_app(
@@ -60,16 +55,14 @@ def create_app(
     admin = admin_routes(gateway, call_manager)  # not a shortcut, which would skip its check of the key
     for router in (*routers, admin, file_routes(runner.files, gateway.settings), batch_routes(runner)):
         app.include_router(router)
+    page = page_routes()
+    app.include_router(page)
+    app.include_router(sign_in_routes())
     app.add_middleware(Shortcut, routers=routers, handlers=app.exception_handlers)
     app.add_middleware(BudgetUploads, size=gateway.settings.request_memory_mib << 20)
     if gateway.tenants:
-        app.add_middleware(RequireKey, tenants=gateway.tenants, exempt=admin.routes)
+        app.add_middleware(RequireKey, tenants=gateway.tenants, exempt=[*admin.routes, *page.routes])
     app.add_middleware(LogRequests)
-
-    @app.get("/", include_in_schema=False)
-    async def console() -> Response:
-        page = files("headrace.api").joinpath("console.html").read_bytes()
-        return HTMLResponse(page, headers={"content-security-policy": _CONSOLE_POLICY})
 
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> dict[str, Any]:

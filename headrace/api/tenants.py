@@ -53,7 +53,7 @@ class Tenants:
     def find(self, headers: Headers) -> str | None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         key = given.strip().encode() if scheme.lower() == "bearer" else b""
-        # For the console. A browser would also send it with another site's requests.
+        # The key as a password. A browser that knows it would also send it with another site's requests.
         if scheme.lower() == "basic" and headers.get("sec-fetch-site") in ("same-origin", "none", None):
             with suppress(ValueError):
                 key = base64.b64decode(given).partition(b":")[2] if _is_same_origin(headers) else b""
@@ -69,7 +69,7 @@ def _is_same_origin(headers: Headers) -> bool:
 
 
 class RequireKey:
-    """Middleware. The `exempt` routes check a key of their own."""
+    """Middleware. The `exempt` routes need no key, or check one of their own."""
 
     def __init__(self, app: ASGIApp, tenants: Tenants, exempt: Sequence[BaseRoute] = ()) -> None:
         self._app, self._tenants, self._exempt = app, tenants, exempt
@@ -83,6 +83,4 @@ class RequireKey:
         if any(route.matches(scope)[0] == Match.FULL for route in self._exempt):
             return await self._app(scope, receive, send)
         refusal = error_response(AuthenticationError("The API key is missing or wrong."), scope)
-        if scope["path"] == "/":
-            refusal.headers["www-authenticate"] = 'Basic realm="Headrace: the API key is the password"'
         await refusal(scope, receive, send)

@@ -79,18 +79,18 @@ def http(client):
         yield http
 
 
-def test_the_key_guards_all_but_the_probes(client, http):
+def test_the_key_guards_all_but_the_probes_and_the_consoles_files(client, http):
     for wrong in (b"", b"Bearer nope", b"Bearer \xff", KEY.encode()):
-        paths = ("/v1/models", "/", "/metrics", "/openapi.json", "/ready")
+        paths = ("/v1/models", "/console/tenant", "/metrics", "/openapi.json", "/ready")
         statuses = [http.get(path, headers={"authorization": wrong}).status_code for path in paths]
         assert statuses == [401, 401, 401, 401, 200]
+        assert http.get("/", headers={"authorization": wrong}).status_code == 200
     with pytest.raises(headrace.AuthenticationError):
         headrace.Client(client.address).generate("Hi")
     assert KEY not in http.get("/v1/cluster").text
 
 
 def test_a_browser_may_give_the_key_as_a_password_but_not_for_another_site(client, http):
-    assert http.get("/", headers={"authorization": ""}).headers["www-authenticate"].startswith("Basic")
     sites = ({}, {"origin": client.address}, {"origin": "http://other.test"}, {"sec-fetch-site": "same-site"})
     statuses = [http.get("/v1/cluster", auth=("", KEY), headers=each).status_code for each in sites]
     assert statuses == [200, 200, 401, 401]

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace
-from tests.api.test_console import MARKUP, console, send, wait
 from tests.cli.running import run
 from tests.manager.changing import (
     API_KEY,
@@ -155,17 +154,3 @@ def test_what_cannot_be_added_or_removed_is_refused(client, files, tmp_path):
     with pytest.raises(headrace.NotFoundError):
         client.admin.remove_model("red")
     assert client.models() == ["main", "other", "red"]
-
-
-@pytest.mark.slow
-def test_the_console_lists_every_model_and_asks_the_chosen_one(changing, client, files):
-    client.admin.load_adapter(MARKUP, files.root / "blue")
-    with console(changing, http_credentials={"username": "", "password": API_KEY}) as page:
-        page.select_option("[name=model]", MARKUP)
-        assert page.locator("#models td:first-child").all_inner_texts() == ["main", "other"]
-        with page.expect_request("**/v1/streams") as sent:
-            send(page, n=1, max_tokens=3)
-        wait(page)
-        assert sent.value.post_data_json["model"] == MARKUP and sent.value.response().ok
-        assert not page.locator("img").count()
-    client.admin.unload_adapter(MARKUP)
