@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tests.serving import eventually
 
+ENTER = "\ue007"  # WebDriver's code for the key
 CHROMIUM_FLAGS = [
     "--headless",
     "--no-sandbox",  # which root cannot use
@@ -76,7 +77,6 @@ def open_browser(name):
                 options.set_preference(preference, value)
         options.accept_insecure_certs = options.enable_bidi = True
         options.unhandled_prompt_behavior = "ignore"
-        options.ignore_local_proxy_environment_variables()
         with start(options=options, service=service) as driver:
             yield driver
 
@@ -126,7 +126,7 @@ class Console:
         self.find("#key").clear()
         if remember:
             self.find("#remember").click()
-        self.find("#key").send_keys(key + "\n")
+        self.find("#key").send_keys(key + ENTER)
 
     def set(self, **settings):
         script = """
@@ -139,7 +139,7 @@ class Console:
 
     def send(self, text, **settings):
         self.set(**settings)
-        self.find("#message").send_keys(text + "\n")
+        self.find("#message").send_keys(text + ENTER)
 
     def ask(self, text, **settings):
         """The texts of its answers, once they have ended."""

@@ -12,7 +12,7 @@ from benchmarks.toy_model import save_byte_model
 from headrace.deploy.cluster import run_cluster
 from headrace.settings import Settings
 from tests.adapters import save_adapter
-from tests.api.browsers import Console, open_browser
+from tests.api.browsers import ENTER, Console, open_browser
 from tests.api.proxy import PREFIX, run_proxy
 from tests.serving import eventually, is_idle, user
 
@@ -22,7 +22,7 @@ KEY, OTHER_KEY = "first-key", "second-key"
 MARKUP = '<img src=x onerror="document.title=1">'
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
-    "[assistant]{% if enable_thinking %}<think>{% endif %}"
+    "[assistant]<think>{% if not enable_thinking %}</think>{% endif %}"
 )
 LETTERS = {"regex": "[a-z ]{2000}"}  # so that a random model writes whole characters until its limit
 PACED = {"extra": LETTERS | {"min_token_interval_ms": 100}, "max_tokens": 60}
@@ -132,7 +132,7 @@ def test_a_conversation_goes_on_from_the_chosen_answer(page, proxy, served):
 
 
 def test_the_chosen_model_answers_and_markup_stays_text(page, proxy):
-    assert page.ask(MARKUP, model=MARKUP, extra={"regex": MARKUP}) == [MARKUP]
+    assert page.ask(MARKUP, model=MARKUP, extra={"regex": MARKUP.replace(".", r"\.")}) == [MARKUP]
     assert proxy.submissions[-1]["model"] == MARKUP and page.texts(".status") == ["Finished"]
     page.find("#to-cluster").click()
     page.wait_for("#models td", MARKUP)
@@ -206,13 +206,16 @@ def test_an_answer_that_expired_before_the_reload_keeps_its_start(page, proxy, s
 
 
 def test_stop_stops_that_answer_alone_and_keeps_the_focus(page, proxy):
-    page.send("Hi", n=2, **ENDLESS)
+    page.send("Hi", n=3, **ENDLESS)
     await_tokens(page)
     assert page.has_focus("#message")
-    page.all(".stop")[1].send_keys("\n")
+    page.all(".stop")[1].send_keys(ENTER)
     page.wait_for(".status", "Stopped")
-    assert [each["finish_reason"] for each in results(proxy)] == [None, "cancelled"]
-    assert page.has_focus("article:last-child")
+    assert [each["finish_reason"] for each in results(proxy)] == [None, "cancelled", None]
+    assert page.has_focus("article:nth-child(2)")
+    page.find("#stop-all").send_keys(ENTER)
+    eventually(lambda: page.texts(".status") == ["Stopped"] * 3)
+    assert page.has_focus("#message")
 
 
 @pytest.mark.parametrize("fault", ["hold_reply", "lose_reply"])
@@ -352,7 +355,7 @@ def test_the_cluster_view_counts_all_that_wait_and_draws_the_load(page, proxy, s
     page.send("A prompt that is long enough to be cached. " * 2, n=12, **ENDLESS)
     page.find("#to-cluster").click()
     eventually(lambda: proxy.submissions)
-    busy = served.client.submit("Hi", n=40, max_tokens=1900, ignore_eos=True)
+    busy = served.client.submit("Hi", n=200, max_tokens=1900, ignore_eos=True)
 
     def legends_and_tiles():
         legends, (_, waiting, *_) = page.texts(".key b"), page.texts(".value")

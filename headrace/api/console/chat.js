@@ -56,6 +56,10 @@ export function startChat(tenant) {
     event.preventDefault();
     send();
   };
+  byId("stop-all").onclick = () => {
+    for (const answer of runningAnswers()) answer.isStopped = true;
+    commit();
+  };
   byId("new").onclick = () => {
     history.pushState(null, "", addressOf("#chat"));
     showConversation();
@@ -79,6 +83,7 @@ export function showConversation(id) {
 const addressOf = hash => new URL(hash, document.URL);
 const hashOf = conversation => (conversation.turns.length ? `#chat/${conversation.id}` : "#chat");
 const scrollToEnd = () => scrollTo(0, document.documentElement.scrollHeight);
+const runningAnswers = () => shownTurns(current).flatMap(turn => turn.answers).filter(isRunning);
 
 function isAnswering() {
   const last = shownTurns(current).at(-1);
@@ -149,6 +154,9 @@ function render() {
   byId("to-chat").setAttribute("href", hashOf(current));
   byId("empty").hidden = current.turns.length > 0;
   byId("send").ariaDisabled = String(isAnswering()); // `disabled` would drop the focus
+  const numRunning = runningAnswers().length;
+  setHidden(byId("stop-all"), !numRunning, message); // an answer's own Stop moves as its text grows
+  setText(byId("stop-all"), numRunning > 1 ? "Stop all" : "Stop");
   setText(byId("hint"), describeNextMessage());
 
   byId("unsaved").hidden = !store.unsaved.size;
@@ -160,7 +168,7 @@ function render() {
 }
 
 function describeNextMessage() {
-  if (isAnswering()) return "You can send again once the answer has ended, or you have stopped it.";
+  if (isAnswering()) return "To send again, wait for the answer or stop it.";
   const names = openCalls(current).map(call => call.name);
   if (names.length > 1) return `Your next message gives the results of ${names.join(", ")}: one line for each.`;
   return names.length ? `Your next message is the result of ${names[0]}.` : "";

@@ -77,8 +77,8 @@ function describeReplica(replica) {
 }
 
 function showHealth({cluster, updated, problem, gone}) {
-  const since = updated ? `Nothing here has been updated since ${clock(updated)}.` : "";
-  showText(byId("outage"), problem && `${problem} ${since} Trying again.`);
+  const since = updated ? ` Nothing here has been updated since ${clock(updated)}.` : "";
+  showText(byId("outage"), problem && `${problem}${since} Trying again.`);
   byId("cluster").classList.toggle("stale", Boolean(problem));
   document.title = problem ? "No answer · Headrace" : "Headrace";
   if (problem) return setHealth("bad", "No answer");

@@ -15,6 +15,7 @@ function showView() {
     byId(`to-${name}`).ariaCurrent = name === shown ? "page" : null;
   }
   if (shown === "chat") showConversation(conversationId);
+  else scrollTo(0, 0);
 }
 
 startChat(await signIn());

@@ -81,6 +81,7 @@ function describeOrigin(turn, {replicas}) {
 
 function describeStatus(answer, trouble) {
   const {end} = answer;
+  if (end && answer.isStopped && !answer.stream) return ENDINGS.cancelled; // it was never accepted
   if (end?.reason === "error") return `Failed. ${end.message}`;
   if (end?.reason === "eos" && answer.calls.length) return "Called a tool";
   if (end) return ENDINGS[end.reason] ?? "Ended";
