@@ -12,7 +12,7 @@ from PIL import Image
 import headrace
 from tests.api.browsers import Console, open_browser
 
-WIDTH, HEIGHT = 1200, 600
+WIDTH, HEIGHT = 1280, 720
 LOAD_S = 60  # the least that a chart spans
 
 
@@ -26,7 +26,8 @@ def main(url, path):
 
         page.find("#to-cluster").click()
         for second in range(0, LOAD_S, 3):
-            client.submit(messages="Write a story about a water mill.", n=1 + second // 3 % 4, max_tokens=60)
+            story = {"messages": "Write a story about a water mill.", "max_tokens": 200, "ignore_eos": True}
+            client.submit(**story, n=1 + second // 9 % 3)
             time.sleep(3)
         cluster = driver.get_screenshot_as_png()
 

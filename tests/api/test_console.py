@@ -111,7 +111,7 @@ def test_a_conversation_goes_on_from_the_chosen_answer(page, proxy, served):
     assert answers[0] == served.client.chat(start, **sampling, **LETTERS).text
     assert len(set(answers)) == 3 and len({each.rect["y"] for each in page.all("article")}) == 1
     assert page.texts(".status") == ["Cut off at the token limit"] * 3
-    assert [each.split(" · ")[-1] for each in page.texts(".figures")] == ["seed 7", "seed 8", "seed 9"]
+    assert [each.split()[-2:] for each in page.texts(".figures")] == [["seed", seed] for seed in "789"]
     assert len({each.value_of_css_property("background-color") for each in page.all(".text span")}) > 1
 
     page.all("article input")[1].click()

@@ -98,6 +98,6 @@ function describeFigures({end, seed}) {
     timing?.tokens_per_s && `${number(timing.tokens_per_s)} tokens/s`,
     timing?.first_token_ms && `first in ${duration(timing.first_token_ms / 1000)}`,
     usage?.cached_tokens && `${usage.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
-    end && seed !== undefined && `seed ${seed}`,
+    end && seed !== undefined && `seed\u00a0${seed}`,
   ].filter(Boolean).join(" · ");
 }
