@@ -1,5 +1,6 @@
 """Where the gateways of `headrace serve` write the request log. They have another folder and home."""
 
+import fcntl
 import os
 from pathlib import Path
 
@@ -17,7 +18,10 @@ def default_request_log(namespace: str) -> str:
 def locate_request_log(path: str) -> str:
     """An absolute path that can be written. Raises StartupError."""
     if path in OWN_OUTPUTS:
-        located = f"/proc/{os.getpid()}/fd/{OWN_OUTPUTS[path]}"
+        descriptor = OWN_OUTPUTS[path]
+        located = f"/proc/{os.getpid()}/fd/{descriptor}"
+        # If it is a file, this process would otherwise write over the lines that gateways have appended.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
     else:
         located = os.path.abspath(os.path.expanduser(path))
     try:

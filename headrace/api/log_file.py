@@ -1,4 +1,4 @@
-"""A file or a pipe that several gateways append lines to. It never blocks, and never fails a request."""
+"""A file or a pipe that several gateways append lines to. A full pipe does not block it."""
 
 import fcntl
 import logging
@@ -33,6 +33,8 @@ class LogFile:
         elif lines:
             self._tally.add("dropped_log_lines", len(lines))
         try:
+            if self._is_failing:  # as on a node that lacks the folder
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
             descriptor = open_log(self._path)
             try:
                 self._write_waiting(descriptor)

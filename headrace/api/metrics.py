@@ -83,7 +83,7 @@ _ROUTER_GAUGES = (
 _MODEL_GAUGES = (
     _Series("queued", "headrace:model_queued_streams", "The model's streams that wait for a replica."),
     _Series("demand", "headrace:model_demand_replicas", "The replicas that the model's load would fill."),
-    _Series("replicas", "headrace:model_replicas", "The model's replicas that are up."),
+    _Series("replicas", "headrace:model_replicas", "Its replicas that are up, but not for prefill."),
     _Series("min_replicas", "headrace:model_min_replicas", "Those that it should have when idle."),
     _Series("places", "headrace:model_max_num_seqs", "The streams that they can run at once."),
 )

@@ -43,7 +43,7 @@ def _model(name: str, record: ModelRecord, load: ModelLoad, replicas: list[Json]
     return {
         "name": name,
         "state": record.state,
-        "replicas": sum(each["model"] == name for each in replicas),
+        "replicas": sum(each["model"] == name and each["role"] == "decode" for each in replicas),
         "queued": load.queued,
         "open": load.open,
         "places": load.places,

@@ -21,6 +21,7 @@ Line = dict[str, Any]
 
 _GATHER_S = 0.05  # lines cost less in a burst
 _RETRY_S = 0.5
+_MOST_WAITING_LINES = 20_000  # while one write hangs
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z0-9_]{0,31}|[0-9]{1,6}")  # or an index
 _MOST_NAMES = 12
 current_line: ContextVar[Line] = ContextVar("line")
@@ -45,7 +46,9 @@ class RequestLog:
     def __init__(self, path: str | None, tally: Tally) -> None:
         self._file = LogFile(path, tally) if path else None
         self._unwritten: list[Line] = []
-        self._retry: asyncio.TimerHandle | None = None
+        self._for_file: list[bytes] = []
+        self._appending: asyncio.Task[None] | None = None
+        self._tally = tally
 
     def add(self, line: Line) -> None:
         if not self._unwritten:  # in a new context, or Serve would add the caller's x-request-id
@@ -60,7 +63,18 @@ class RequestLog:
                 record = logger.makeRecord(logger.name, logging.INFO, __file__, 0, text.decode(), (), None)
                 record.log_to_stderr = False  # Serve's second copy
                 logger.handle(record)
-        if self._retry:
-            self._retry.cancel()
-        if self._file and not self._file.append(texts):
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._write)
+        if not self._file:
+            return
+        if len(self._for_file) >= _MOST_WAITING_LINES:
+            return self._tally.add("dropped_log_lines", len(texts))
+        self._for_file += texts
+        if not self._appending or self._appending.done():
+            self._appending = asyncio.create_task(self._append_all(self._file))
+
+    async def _append_all(self, file: LogFile) -> None:
+        """In another thread, so that a slow disk stalls no stream."""
+        is_written = True
+        while self._for_file or not is_written:
+            texts, self._for_file = self._for_file, []
+            if not (is_written := await asyncio.to_thread(file.append, texts)):
+                await asyncio.sleep(_RETRY_S)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -180,11 +181,28 @@ def test_a_full_file_is_rotated_but_not_through_a_link(tmp_path, monkeypatch):
     assert contents == {"log.1": "0\n1\n", "log": "2\n", "link": "0\n1\n2\n", "target": "0\n1\n2\n"}
 
 
-def test_lines_wait_for_a_folder_that_is_missing(tmp_path):
+def test_a_folder_that_is_missing_on_this_node_is_made(tmp_path):
     file = LogFile(str(tmp_path / "later/log"), Tally())
     assert not file.append([b"first"])
-    (tmp_path / "later").mkdir()
     assert file.append([b"second"]) and (tmp_path / "later/log").read_text() == "first\nsecond\n"
+
+
+@pytest.mark.anyio
+async def test_requests_are_answered_while_the_log_hangs(served, monkeypatch):
+    append, is_freed = LogFile.append, threading.Event()
+    monkeypatch.setattr(LogFile, "append", lambda *arguments: is_freed.wait(30) and append(*arguments))
+    for _ in range(2):
+        await served.http.post("/v1/completions", json={})
+        await asyncio.sleep(0.1)
+    is_freed.set()
+    assert [line["status"] for line in await served.lines(2)] == [400, 400]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_output_that_goes_to_a_file_does_not_overwrite_the_log(capfd):
+    LogFile(locate_request_log("/dev/stdout"), Tally()).append([b"a request"])
+    os.write(1, b"the banner\n")
+    assert capfd.readouterr().out == "a request\nthe banner\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")

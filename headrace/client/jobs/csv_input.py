@@ -111,12 +111,17 @@ def _titles(line: str, separator: str) -> list[str]:
 
 
 def _column_names(titles: list[str], line: int) -> list[str]:
-    """Each differs from the others: a second `note` is `note_2`, and an untitled third column `column_3`."""
+    names = [column_named(title) or title for title in titles]
+    if twice := [name for name in names if name in COLUMNS and names.count(name) > 1]:
+        raise InvalidRequestError(f"The header on line {line} has `{twice[0]}` twice.")
+    return distinct_names(names)
+
+
+def distinct_names(titles: list[str]) -> list[str]:
+    """A second `note` becomes `note_2`, and an untitled third column `column_3`."""
     names: list[str] = []
     for position, title in enumerate(titles, 1):
-        name = first_choice = column_named(title) or title or f"column_{position}"
-        if name in names and name in COLUMNS:
-            raise InvalidRequestError(f"The header on line {line} has `{name}` twice.")
+        name = first_choice = title or f"column_{position}"
         copies = 1
         while name in names:
             copies += 1

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from headrace.client.jobs.csv_input import distinct_names
 from headrace.client.jobs.rows import Json
 from headrace.client.jobs.values import as_string, is_missing
 from headrace.protocol.errors import InvalidRequestError
@@ -32,7 +33,7 @@ def read_rows(file: IO[bytes]) -> Iterator[Json]:
             separator = max(",;\t", key=text.readline().count)
             text.seek(0)
             reader = csv.reader(text, delimiter=separator, strict=True)
-            columns = [_unescape(name) for name in next(reader, [])]
+            columns = distinct_names([_unescape(name) for name in next(reader, [])])
             if not {"v", "row", "digest"} <= set(columns):
                 raise InvalidRequestError("It lacks the columns `v`, `row` and `digest`.")
             for cells in filter(any, reader):

@@ -79,14 +79,16 @@ class Output:
 
     def drop_failures(self) -> None:
         """Drops a torn last line and the failed rows, which run again. A kill meanwhile loses nothing."""
-        if self._is_clean:
-            return
-        with files.replacing(self._path) as copy:
-            copy.writelines(
-                line.rstrip() + b"\n" for _, line, mark in self._lines() if mark and not mark.has_failed
-            )
-            replacement = self._locked(Path(copy.name))
-        self._file, self._is_clean = replacement, True
+        if not self._is_clean:
+            self._keep_only_done_rows()
+
+    def drop_rows(self, is_dropped: bytearray) -> None:
+        """Drops these rows' records, and the failures."""
+        rows = [row for row, flag in enumerate(is_dropped) if flag and self.is_done[row]]
+        for row in rows:
+            self.is_done[row] = False
+        if rows or not self._is_clean:
+            self._keep_only_done_rows()
 
     def write(self, row: int, record: Json) -> None:
         files.append(self._file, encode_line(json.dumps(record, ensure_ascii=False)))
@@ -108,6 +110,14 @@ class Output:
             else:
                 self._file.seek(offset)
                 yield json.loads(self._file.readline())
+
+    def _keep_only_done_rows(self) -> None:
+        with files.replacing(self._path) as copy:
+            for _, line, mark in self._lines():
+                if mark and not mark.has_failed and self.is_done[mark.row]:
+                    copy.write(line.rstrip() + b"\n")
+            replacement = self._locked(Path(copy.name))
+        self._file, self._is_clean = replacement, True
 
     def _locked(self, path: Path) -> IO[bytes]:
         file = self._stack.enter_context(path.open("a+b"))

@@ -70,6 +70,7 @@ def write_rows(file: IO[bytes], columns: list[str], rows: Callable[[], Iterable[
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    types = {name: type for name, type in types.items() if _can_write(name, type, rows())}
     kinds: dict[str, set[str]] = {name: set() for name in columns if name not in types}
     for row in rows():
         for name, seen in kinds.items():
@@ -84,6 +85,18 @@ def write_rows(file: IO[bytes], columns: list[str], rows: Callable[[], Iterable[
             for row in group:
                 row |= {name: as_string(row[name]) for name in as_strings if row.get(name) is not None}
             writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _can_write(name: str, type: Any, rows: Iterable[Json]) -> bool:
+    """pyarrow reads some types, such as tensors, into values that it cannot build them from."""
+    import pyarrow as pa
+
+    first = next((row[name] for row in rows if row.get(name) is not None), None)
+    try:
+        pa.array([first], type)
+    except (pa.ArrowException, NotImplementedError):
+        return False
+    return True
 
 
 def _kind(value: Any) -> str:

@@ -98,7 +98,7 @@ class TableOutput:
             answers.add(number, mark)
         answers.end()
 
-        self._journal.drop_failures()
+        self._journal.drop_rows(answers.is_done)  # the table may have been edited since they were copied
         for cells in self._read_table():
             if (mark := mark_of(cells)) and not mark.has_failed and not self.is_done[mark.row]:
                 self._journal.write(

@@ -4,6 +4,7 @@ import uuid
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -106,3 +107,14 @@ def test_files_that_are_refused(read):
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
             read(name, content)
+
+
+def test_a_column_that_pyarrow_cannot_build_again_is_written_as_json(tmp_path):
+    vectors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[1, 2], [3, 4]]))
+    owners = pa.StructArray.from_arrays([pa.array([uuid.UUID(int=1).bytes] * 2, pa.uuid())], ["key"])
+    (tmp_path / "in.parquet").write_bytes(parquet({"prompt": ["a", "b"], "vector": vectors, "owner": owners}))
+    run(tmp_path / "in.parquet", tmp_path / "out.parquet")
+    first, _ = pq.read_table(tmp_path / "out.parquet").to_pylist()
+    assert first["vector"] in ([1, 2], "[1, 2]") and json.loads(first["owner"]) == {
+        "key": str(uuid.UUID(int=1))
+    }

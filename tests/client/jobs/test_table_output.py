@@ -207,3 +207,16 @@ def test_a_full_disk_leaves_json_lines_whole(input):
             answer(job)
         answer(job, only=[1])  # when there is room again
     assert run(input, out) == 2
+
+
+def test_columns_that_were_added_after_a_kill_are_kept_whatever_their_titles(input):
+    run(input, out := input.with_name("out.csv"), only=[0, 1])
+    with Job(input, out):
+        left_by_the_kill = (journal := out.with_name("out.csv.partial.jsonl")).read_bytes()
+    journal.write_bytes(left_by_the_kill)
+    table = load(out)
+    for title, cells in (("grade", "AB"), ("", "cd"), ("", "ef")):
+        table.insert(0, title, list(cells), allow_duplicates=True)
+    table.to_csv(out, index=False)
+    assert run(input, out) == 2
+    assert load(out)[["grade", "column_2", "column_1"]].head(2).sum().tolist() == ["AB", "cd", "ef"]
