@@ -32,6 +32,9 @@ class BlankCheckpoint(Checkpoint):
     def find(self, name: str) -> str:
         return name
 
+    def layer_names(self) -> dict[str, str]:
+        return {}
+
     def shape(self, name: str) -> None:
         return None
 
