@@ -11,7 +11,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -22,6 +21,7 @@ from headrace.deploy.environment import QUIET_RAY
 from headrace.deploy.processes import end_session
 from headrace.deploy.redis_server import keep_redis_running, redis_socket
 from headrace.deploy.resources import check_free, live_nodes, plan_shares
+from headrace.ops.scheduling import give_way_to_kernels
 from headrace.protocol.cluster import application_name
 from headrace.protocol.errors import HeadraceError, StartupError
 from headrace.settings import Settings
@@ -72,10 +72,7 @@ class Driver:
         settings = self._settings
         if not settings.address:
             os.environ.update(QUIET_RAY | os.environ)
-            # Ray and Redis inherit this. When one of them wakes, it then waits for a kernel thread to give
-            # way: preempting one in the middle of a task would stall them all.
-            with suppress(AttributeError, OSError):  # only Linux has it
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            give_way_to_kernels()  # Ray and Redis inherit this
         has_own_redis = settings.redis_url is None
         if has_own_redis:
             self._undo.append(keep_redis_running(self._folder))

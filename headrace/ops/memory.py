@@ -1,8 +1,10 @@
-"""How much host memory a replica may count on."""
+"""Host memory: how much a replica may count on, and how it takes and returns it."""
 
 import ctypes
+import mmap
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -16,6 +18,14 @@ def host_bytes() -> int:
 
 def default_host_cache_bytes() -> int:
     return min(host_bytes() // 8, 4 << 30)
+
+
+def map_huge_pages(size: int) -> mmap.mmap:
+    """Zeroed private memory, whose pages are taken as they are touched."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only advice, and only Linux takes it
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def release_free_memory() -> None:

@@ -16,7 +16,7 @@ import torch
 
 from headrace.engine.tiers.loads import Content, CopyError, Rows
 from headrace.ops.interface import Device, Plane
-from headrace.ops.memory import host_bytes
+from headrace.ops.memory import host_bytes, map_huge_pages
 from headrace.protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -146,10 +146,7 @@ class Copier:
 
     def _map(self, size: int) -> mmap.mmap:
         if not self._ranks:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # only advice, and only Linux takes it
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            return memory
+            return map_huge_pages(size)
         # Not in /dev/shm, which a container keeps small.
         with open(os.memfd_create("headrace-blocks"), "r+b") as own:
             own.truncate(size)

@@ -16,10 +16,10 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from headrace.engine.block_pool import Changes
-from headrace.engine.tiers.background import give_way_to_kernels
 from headrace.engine.tiers.block_files import HEADER_BYTES, Key, key_of, read_block, write_block
 from headrace.engine.tiers.loads import Chunk, Content, Rows
 from headrace.engine.tiers.meter import Meter
+from headrace.ops.scheduling import give_way_to_kernels
 
 if TYPE_CHECKING:
     from headrace.engine.tiers.copier import Copier

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.engine.block_pool import BlockPool
-from headrace.engine.tiers.background import give_way_to_kernels
 from headrace.engine.tiers.loads import Chunk, Content, CopyError
 from headrace.engine.tiers.meter import Meter
+from headrace.ops.scheduling import give_way_to_kernels
 
 if TYPE_CHECKING:
     from headrace.engine.tiers.copier import Copier

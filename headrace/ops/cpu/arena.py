@@ -2,9 +2,10 @@
 
 import ctypes
 import mmap
-from contextlib import suppress
 
 import torch
+
+from headrace.ops.memory import map_huge_pages
 
 _CHUNK_BYTES = 256 << 20
 
@@ -44,9 +45,7 @@ class Arena:
     def _reserve(self, size: int) -> tuple[mmap.mmap, int]:
         size = -(-size // 64) * 64
         if not self._chunks or self._used + size > len(self._chunks[-1]):
-            self._chunks.append(mmap.mmap(-1, max(size, _CHUNK_BYTES), mmap.MAP_PRIVATE))
+            self._chunks.append(map_huge_pages(max(size, _CHUNK_BYTES)))
             self._used = 0
-            with suppress(AttributeError, OSError):  # only advice, and only Linux takes it
-                self._chunks[-1].madvise(mmap.MADV_HUGEPAGE)
         self._used += size
         return self._chunks[-1], self._used - size

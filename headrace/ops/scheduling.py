@@ -1,4 +1,4 @@
-"""The threads that save blocks, which nobody waits for."""
+"""Keeps other threads and processes from preempting the CPU kernels."""
 
 import os
 from contextlib import suppress
